@@ -6,7 +6,7 @@
 
 KUBEBUILDER_ASSETS=$(hack/fetch-binaries.sh)
 export KUBEBUILDER_ASSETS
-for target in flags/FuzzSelect binaries/FuzzSelector binaries/FuzzIndex binaries/FuzzArchive rbac/FuzzManifests; do
+for target in controllers/FuzzSelect binaries/FuzzSelector binaries/FuzzIndex binaries/FuzzArchive rbac/FuzzManifests; do
   step "$target"
   # By default, a minute goes on shrinking each new input.
   go test -run='^$' -fuzz="^${target#*/}\$" -fuzztime="${1:-3m}" -fuzzminimizetime=20x "./internal/${target%/*}"

@@ -15,7 +15,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -48,7 +48,7 @@ func (f *clusterFlags) check() error {
 	if _, err := binaries.ParseSelector(f.version); err != nil {
 		return fmt.Errorf("--k8s-version: %w", err)
 	}
-	if _, err := flags.Preselect(flags.List{Origin: "--controllers", Text: f.controllers}); err != nil {
+	if _, err := controllers.Preselect(controllers.List{Origin: "--controllers", Text: f.controllers}); err != nil {
 		return err
 	}
 	for _, path := range f.crds {

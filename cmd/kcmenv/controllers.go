@@ -13,7 +13,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
@@ -32,22 +32,22 @@ kube-controller-manager, or from a built-in list if there is none.`,
 			if err != nil {
 				return err
 			}
-			selection, err := flags.Select(catalog,
-				flags.List{Origin: "--controllers", Text: list}, flags.List{Origin: "KCM_CONTROLLERS", Text: os.Getenv("KCM_CONTROLLERS")})
+			selection, err := controllers.Select(catalog,
+				controllers.List{Origin: "--controllers", Text: list}, controllers.List{Origin: "KCM_CONTROLLERS", Text: os.Getenv("KCM_CONTROLLERS")})
 			if err != nil {
 				return err
 			}
 			table := tabwriter.NewWriter(cmd.OutOrStdout(), 0, 0, 2, ' ', 0)
 			fmt.Fprintln(table, "  CONTROLLER\tALIASES")
 			for _, name := range catalog.Names() {
-				fmt.Fprintf(table, "%s %s\t%s\n", mark(selection.Has(name)), name, strings.Join(flags.Aliases(name), ", "))
+				fmt.Fprintf(table, "%s %s\t%s\n", mark(selection.Has(name)), name, strings.Join(controllers.Aliases(name), ", "))
 			}
 			fmt.Fprintln(table, "\n  PRESET\tCONTROLLERS")
-			for _, preset := range flags.Presets() {
+			for _, preset := range controllers.Presets() {
 				var names []string
 				whole := true
 				for _, name := range preset.Controllers {
-					names = append(names, flags.Aliases(name)[0])
+					names = append(names, controllers.Aliases(name)[0])
 					whole = whole && (selection.Has(name) || !slices.Contains(catalog.Names(), name))
 				}
 				fmt.Fprintf(table, "%s %s\t%s\n", mark(whole), preset.Name, strings.Join(names, ", "))
@@ -70,15 +70,15 @@ func mark(selected bool) string {
 const controllersUsage = "the controllers, such as +accounts,-gc; KCM_CONTROLLERS applies on top"
 
 // installedCatalog fetches nothing.
-func installedCatalog(ctx context.Context) (flags.Catalog, error) {
+func installedCatalog(ctx context.Context) (controllers.Catalog, error) {
 	fetcher, err := binaries.NewFetcher(kcmenv.DefaultBinaryAssetsIndexURL)
 	if err != nil {
-		return flags.Catalog{}, err
+		return controllers.Catalog{}, err
 	}
 	fetcher.InstalledOnly = true
 	found, _ := fetcher.Resolve(ctx, binaries.Request{}) // Finding nothing is no error here.
 	if path := cmp.Or(found.Paths[binaries.ControllerManager], os.Getenv("TEST_ASSET_KUBE_CONTROLLER_MANAGER")); path != "" {
 		return cluster.ReadCatalog(ctx, path)
 	}
-	return flags.KnownCatalog(), nil
+	return controllers.KnownCatalog(), nil
 }

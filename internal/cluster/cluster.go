@@ -18,10 +18,11 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/deletion"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/manager"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -115,7 +116,7 @@ func (c *Cluster) attach(ctx context.Context) (err error) {
 	}
 	c.deletion = deletion.Cluster{
 		Client: c.client, Record: c.record, Existing: true,
-		PodsFirst: flags.PodsFirst(info.GitVersion, flags.Cluster{}),
+		PodsFirst: flags.PodsFirst(info.GitVersion, flags.ServerFacts{}),
 		Trouble:   func(string) string { return "" },
 	}
 	if c.guard, err = newGuard(); err != nil {
@@ -125,14 +126,14 @@ func (c *Cluster) attach(ctx context.Context) (err error) {
 }
 
 func (c *Cluster) startOwn(ctx context.Context) error {
-	found, controllers, err := c.settings.resolve(ctx)
+	found, selection, err := c.settings.resolve(ctx)
 	if err != nil {
 		return err
 	}
 	if c.guard, err = newGuard(); err != nil {
 		return err
 	}
-	c.plane = &plane{env: c.env, guard: c.guard, signsCertificates: controllers.Has(flags.CSRSigning)}
+	c.plane = &plane{env: c.env, guard: c.guard, signsCertificates: selection.Has(controllers.CSRSigning)}
 	if c.audit, err = c.plane.enableAudit(c.record); err != nil {
 		return err
 	}
@@ -161,7 +162,7 @@ func (c *Cluster) startOwn(ctx context.Context) error {
 		group.SetLimit(1)
 	}
 	group.Go(func() error {
-		return c.startControllers(groupCtx, found.Paths[binaries.ControllerManager], controllers)
+		return c.startControllers(groupCtx, found.Paths[binaries.ControllerManager], selection)
 	})
 	group.Go(func() (err error) {
 		c.baseline, err = deletion.TakeBaseline(groupCtx, c.client)
@@ -187,9 +188,9 @@ func (c *Cluster) startOwn(ctx context.Context) error {
 	return ctx.Err()
 }
 
-func (c *Cluster) startControllers(ctx context.Context, binary string, controllers flags.Selection) error {
-	options := manager.Options{Binary: binary, Controllers: controllers, Cluster: c.plane.facts(), Client: c.client, Guard: c.guard}
-	if !controllers.Empty() {
+func (c *Cluster) startControllers(ctx context.Context, binary string, selection controllers.Selection) error {
+	options := kcm.Options{Binary: binary, Controllers: selection, Cluster: c.plane.facts(), Client: c.client, Guard: c.guard}
+	if !selection.Empty() {
 		var err error
 		if options.Collector, err = c.plane.user(kube.CollectorUser, c.plane.collectorGroups()...); err != nil {
 			return err

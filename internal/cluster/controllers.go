@@ -14,16 +14,17 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/manager"
 )
 
 // Controllers is the state of a ControllerManager. The zero value is stopped.
 type Controllers struct {
 	mu        sync.Mutex
-	manager   *manager.Manager
-	selection flags.Selection
+	manager   *kcm.Manager
+	selection controllers.Selection
 	// release frees what was made for a manager that runs alone.
 	release func() error
 }
@@ -41,10 +42,10 @@ func (c *Controllers) StartAlone(ctx context.Context, managerSettings ManagerSet
 		logger().Info("USE_EXISTING_CLUSTER is set, so the cluster's own controllers are relied on")
 		return nil
 	}
-	if none, err := flags.Preselect(managerSettings.lists()...); none || err != nil {
+	if none, err := controllers.Preselect(managerSettings.lists()...); none || err != nil {
 		return err
 	}
-	options := manager.Options{Others: config, Collector: rest.CopyConfig(config)}
+	options := kcm.Options{Others: config, Collector: rest.CopyConfig(config)}
 	options.Collector.Impersonate = rest.ImpersonationConfig{UserName: kube.CollectorUser}
 	if options.Client, err = kube.NewClient(config); err != nil {
 		return err
@@ -74,14 +75,14 @@ func (c *Controllers) StartAlone(ctx context.Context, managerSettings ManagerSet
 	return c.start(ctx, settings, options, release)
 }
 
-func findManager(ctx context.Context, settings Settings, client *kube.Client, host string) (string, flags.Cluster, error) {
+func findManager(ctx context.Context, settings Settings, client *kube.Client, host string) (string, flags.ServerFacts, error) {
 	reach, cancel := context.WithTimeout(ctx, settings.startTimeout)
 	defer cancel()
 	info, err := client.Version(reach)
 	if err != nil {
-		return "", flags.Cluster{}, fmt.Errorf("reach the API server at %s: %w; start it first", host, err)
+		return "", flags.ServerFacts{}, fmt.Errorf("reach the API server at %s: %w; start it first", host, err)
 	}
-	var facts flags.Cluster
+	var facts flags.ServerFacts
 	if info.EmulationMinor != "" && info.EmulationMinor != strings.TrimSuffix(info.Minor, "+") {
 		facts.EmulatedVersion = []string{info.EmulationMajor + "." + info.EmulationMinor}
 	}
@@ -94,7 +95,7 @@ func findManager(ctx context.Context, settings Settings, client *kube.Client, ho
 }
 
 // start completes options from settings, and starts the manager.
-func (c *Controllers) start(ctx context.Context, settings Settings, options manager.Options, release func() error) error {
+func (c *Controllers) start(ctx context.Context, settings Settings, options kcm.Options, release func() error) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.manager != nil {
@@ -106,7 +107,7 @@ func (c *Controllers) start(ctx context.Context, settings Settings, options mana
 	*settings.Manager.Path = options.Binary
 	options.Args, options.Timeout, options.Logger = settings.Manager.Args, settings.startTimeout, logger()
 	options.Out, options.Err = attached(settings.Envtest, settings.Manager.Out, settings.Manager.Err)
-	running, err := manager.Start(ctx, options)
+	running, err := kcm.Start(ctx, options)
 	if err != nil {
 		return err
 	}
@@ -133,12 +134,12 @@ func (c *Controllers) Stop() error {
 	if c.release != nil {
 		err = errors.Join(err, c.release())
 	}
-	c.manager, c.selection, c.release = nil, flags.Selection{}, nil
+	c.manager, c.selection, c.release = nil, controllers.Selection{}, nil
 	return err
 }
 
 // Running returns the manager, or why there is none.
-func (c *Controllers) Running() (*manager.Manager, error) {
+func (c *Controllers) Running() (*kcm.Manager, error) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.manager == nil {
@@ -151,7 +152,7 @@ func (c *Controllers) trouble(controller string) string {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.selection.Has(controller) {
-		return fmt.Sprintf("is off; add +%s to KCM_CONTROLLERS", flags.Aliases(controller)[0])
+		return fmt.Sprintf("is off; add +%s to KCM_CONTROLLERS", controllers.Aliases(controller)[0])
 	}
 	return c.manager.Trouble(controller)
 }

@@ -11,9 +11,9 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/manager"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
@@ -46,7 +46,7 @@ func (c *Cluster) Denials() ([]audit.Denial, error) {
 func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedName, manifests []string) (*rest.Config, error) {
 	return rbac.Request{
 		Account: account, Manifests: manifests, Client: c.client, Config: c.env.Config,
-		Aggregates: c.runs(ctx, flags.ClusterRoleAggregation),
+		Aggregates: c.runs(ctx, controllers.ClusterRoleAggregation),
 	}.AccountConfig(ctx)
 }
 
@@ -56,12 +56,12 @@ func (c *Cluster) runs(ctx context.Context, controller string) bool {
 	if !c.settings.existing {
 		return c.deletion.Trouble(controller) == ""
 	}
-	if controller == flags.ClusterRoleAggregation {
+	if controller == controllers.ClusterRoleAggregation {
 		view, err := c.client.RbacV1().ClusterRoles().Get(ctx, "view", metav1.GetOptions{})
 		return err == nil && len(view.Rules) > 0
 	}
 	kind, name := kube.Core("ConfigMap", true), kube.RootCAName
-	if controller == flags.ServiceAccount {
+	if controller == controllers.ServiceAccount {
 		kind, name = kube.Core("ServiceAccount", true), kube.DefaultAccount
 	}
 	_, exists, _ := c.client.Get(ctx, kind, metav1.NamespacePublic, name, "")
@@ -75,7 +75,7 @@ func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.N
 
 // AwaitNamespace waits for what the controllers put into a new namespace.
 func (c *Cluster) AwaitNamespace(ctx context.Context, name string) error {
-	return manager.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.runs(ctx, controller) }, name, logger())
+	return kcm.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.runs(ctx, controller) }, name, logger())
 }
 
 // RemoveNamespace deletes a namespace and waits for it, by the fast path where that is allowed.

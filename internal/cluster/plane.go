@@ -39,12 +39,12 @@ func (p *plane) server() *envtest.APIServer { return p.env.ControlPlane.APIServe
 
 func (p *plane) etcd() *envtest.Etcd { return p.env.ControlPlane.Etcd }
 
-func (p *plane) serverFlags() flags.User {
-	return flags.User{Configured: p.server().Configure(), Legacy: p.server().Args}
+func (p *plane) serverFlags() flags.Given {
+	return flags.Given{Configured: p.server().Configure(), Legacy: p.server().Args}
 }
 
-func (p *plane) etcdFlags() flags.User {
-	return flags.User{Configured: p.etcd().Configure(), Legacy: p.etcd().Args}
+func (p *plane) etcdFlags() flags.Given {
+	return flags.Given{Configured: p.etcd().Configure(), Legacy: p.etcd().Args}
 }
 
 // supply sets flags until stop.
@@ -233,9 +233,9 @@ func (p *plane) collectorGroups() []string {
 	return groups
 }
 
-func (p *plane) facts() flags.Cluster {
+func (p *plane) facts() flags.ServerFacts {
 	user := p.serverFlags()
-	facts := flags.Cluster{
+	facts := flags.ServerFacts{
 		FeatureGates:      user.Values("feature-gates"),
 		EmulatedVersion:   user.Values("emulated-version"),
 		ServiceAccountKey: cmp.Or(user.Value("service-account-signing-key-file"), filepath.Join(p.server().CertDir, "sa-signer.key")),

@@ -14,6 +14,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 )
 
@@ -100,48 +101,48 @@ func defaultDuration(field *time.Duration, variable string) (err error) {
 	return nil
 }
 
-func (m ManagerSettings) lists() []flags.List {
-	return []flags.List{
+func (m ManagerSettings) lists() []controllers.List {
+	return []controllers.List{
 		{Origin: "ControllerManager.Controllers", Text: strings.Join(m.Controllers, ",")},
 		{Origin: "KCM_CONTROLLERS", Text: os.Getenv("KCM_CONTROLLERS")},
-		flags.User{Configured: m.Args}.Controllers(),
+		flags.Given{Configured: m.Args}.Controllers(),
 	}
 }
 
 // selectFor returns the controllers to run with a binary.
-func (m ManagerSettings) selectFor(ctx context.Context, binary string) (flags.Selection, error) {
-	if selection, err := flags.Select(flags.KnownCatalog(), m.lists()...); err == nil && selection.WithinDefault() {
+func (m ManagerSettings) selectFor(ctx context.Context, binary string) (controllers.Selection, error) {
+	if selection, err := controllers.Select(controllers.KnownCatalog(), m.lists()...); err == nil && selection.WithinDefault() {
 		return selection, nil
 	}
 	catalog, err := ReadCatalog(ctx, binary)
 	if err != nil {
-		return flags.Selection{}, err
+		return controllers.Selection{}, err
 	}
-	return flags.Select(catalog, m.lists()...)
+	return controllers.Select(catalog, m.lists()...)
 }
 
 // ReadCatalog asks a kube-controller-manager which controllers it has.
-func ReadCatalog(ctx context.Context, binary string) (flags.Catalog, error) {
+func ReadCatalog(ctx context.Context, binary string) (controllers.Catalog, error) {
 	help, err := binaries.Output(ctx, binary, "--help")
 	if err != nil {
-		return flags.Catalog{}, err
+		return controllers.Catalog{}, err
 	}
-	catalog, err := flags.ParseCatalog(help)
+	catalog, err := controllers.ParseCatalog(help)
 	if err != nil {
-		return flags.Catalog{}, fmt.Errorf("%s: %w", binary, err)
+		return controllers.Catalog{}, fmt.Errorf("%s: %w", binary, err)
 	}
 	return catalog, nil
 }
 
 // resolve settles which binaries and controllers run.
-func (s Settings) resolve(ctx context.Context) (binaries.Result, flags.Selection, error) {
-	none, err := flags.Preselect(s.Manager.lists()...)
+func (s Settings) resolve(ctx context.Context) (binaries.Result, controllers.Selection, error) {
+	none, err := controllers.Preselect(s.Manager.lists()...)
 	if err != nil {
-		return binaries.Result{}, flags.Selection{}, err
+		return binaries.Result{}, controllers.Selection{}, err
 	}
 	fetcher, err := binaries.NewFetcher(s.Manager.DefaultIndexURL)
 	if err != nil {
-		return binaries.Result{}, flags.Selection{}, err
+		return binaries.Result{}, controllers.Selection{}, err
 	}
 	env := s.Envtest
 	if env.ControlPlane.Etcd == nil {
@@ -162,8 +163,8 @@ func (s Settings) resolve(ctx context.Context) (binaries.Result, flags.Selection
 	})
 	if err != nil || none {
 		found.Manager = found.Server
-		return found, flags.Selection{}, err
+		return found, controllers.Selection{}, err
 	}
-	controllers, err := s.Manager.selectFor(ctx, found.Paths[binaries.ControllerManager])
-	return found, controllers, err
+	selection, err := s.Manager.selectFor(ctx, found.Paths[binaries.ControllerManager])
+	return found, selection, err
 }

@@ -11,7 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -58,9 +58,9 @@ func (b Baseline) keeps(o kube.Object, c Cluster) bool {
 	case o.Kind.Is("namespaces"):
 		return slices.Contains(systemNamespaces(), o.Name)
 	case o.Kind.Is("serviceaccounts") && o.Name == kube.DefaultAccount:
-		return c.Trouble(flags.ServiceAccount) == ""
+		return c.Trouble(controllers.ServiceAccount) == ""
 	case o.Kind.Is("configmaps") && o.Name == kube.RootCAName:
-		return c.Trouble(flags.RootCAPublisher) == ""
+		return c.Trouble(controllers.RootCAPublisher) == ""
 	case o.Kind.Is("endpointslices.discovery.k8s.io") && o.Namespace == metav1.NamespaceDefault && o.Labels["kubernetes.io/service-name"] == "kubernetes":
 		return true
 	case o.Kind.Name == "Event":

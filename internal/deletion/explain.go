@@ -12,7 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -154,7 +154,7 @@ func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference met
 
 // collectorTrouble reports, and says, whether the garbage collector is not at work.
 func (e *explainer) collectorTrouble(o kube.Object, situation string) bool {
-	trouble := e.Trouble(flags.GarbageCollector)
+	trouble := e.Trouble(controllers.GarbageCollector)
 	if trouble != "" {
 		e.say(o, fmt.Sprintf("%s, but the garbage collector %s", situation, trouble))
 	}

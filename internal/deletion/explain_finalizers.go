@@ -11,7 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -22,9 +22,9 @@ const (
 
 // finalizerControllers has the controller that removes each built-in finalizer.
 var finalizerControllers = map[string]string{
-	claimProtection:                            flags.PVCProtection,
-	volumeProtection:                           flags.PVProtection,
-	"kubernetes.io/vac-protection":             flags.VACProtection,
+	claimProtection:                            controllers.PVCProtection,
+	volumeProtection:                           controllers.PVProtection,
+	"kubernetes.io/vac-protection":             controllers.VACProtection,
 	"kubernetes.io/pv-controller":              "persistentvolume-binder-controller",
 	"batch.kubernetes.io/job-tracking":         "job-controller",
 	"networking.k8s.io/service-cidr-finalizer": "service-cidr-controller",

@@ -10,7 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -30,7 +30,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 		return
 	}
 	before := len(e.causes)
-	if trouble := e.Trouble(flags.Namespace); trouble != "" {
+	if trouble := e.Trouble(controllers.Namespace); trouble != "" {
 		e.say(o, "the namespace controller "+trouble)
 	}
 	e.unavailable(ctx)

@@ -6,11 +6,13 @@ import (
 	"strings"
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 )
 
-// Cluster is what the controllers need to know of the API server. Fields are
+// ServerFacts is what the controllers need to know of the API server. Fields are
 // empty where something else started it.
-type Cluster struct {
+type ServerFacts struct {
 	FeatureGates, EmulatedVersion []string
 	// ServiceAccountKey is the file that the API server signs tokens with.
 	ServiceAccountKey string
@@ -20,8 +22,8 @@ type Cluster struct {
 
 // Manager describes one kube-controller-manager process.
 type Manager struct {
-	Controllers Selection
-	Cluster     Cluster
+	Controllers controllers.Selection
+	Server      ServerFacts
 	Kubeconfig  string
 	// Dir is a folder that the process may write to.
 	Dir string
@@ -30,17 +32,17 @@ type Manager struct {
 }
 
 // Args returns the command line, with the caller's flags laid over ours.
-func (m Manager) Args(user *envtest.Arguments) []string {
+func (m Manager) Args(given *envtest.Arguments) []string {
 	fixed := map[string]string{"controllers": strings.Join(m.Controllers.Names(), ",")}
 	if m.Secondary {
 		fixed["secure-port"] = "0"
 	}
-	if m.Controllers.Has(GarbageCollector) {
+	if m.Controllers.Has(controllers.GarbageCollector) {
 		// It already has its own identity, which may create no lease or account.
 		fixed["leader-elect"] = "false"
 		fixed["use-service-account-credentials"] = "false"
 	}
-	args := slices.DeleteFunc(user.AsStrings(m.defaults()), func(arg string) bool {
+	args := slices.DeleteFunc(given.AsStrings(m.defaults()), func(arg string) bool {
 		name, _, _ := strings.Cut(strings.TrimPrefix(arg, "--"), "=")
 		return fixed[name] != ""
 	})
@@ -71,30 +73,30 @@ func (m Manager) defaults() map[string][]string {
 			defaults[name] = values
 		}
 	}
-	supply(true, "feature-gates", m.Cluster.FeatureGates...)
-	supply(true, "emulated-version", m.Cluster.EmulatedVersion...)
+	supply(true, "feature-gates", m.Server.FeatureGates...)
+	supply(true, "emulated-version", m.Server.EmulatedVersion...)
 	// In 1.35 and 1.36 the key alone turns the token controller on.
-	supply(m.Controllers.Has(ServiceAccountToken), "service-account-private-key-file", m.Cluster.ServiceAccountKey)
-	supply(m.Controllers.Has(CSRSigning), "cluster-signing-cert-file", m.Cluster.SigningCert)
-	supply(m.Controllers.Has(CSRSigning), "cluster-signing-key-file", m.Cluster.SigningKey)
-	supply(m.Controllers.Has(volumeBinder), "pvclaimbinder-sync-period", "500ms")
+	supply(m.Controllers.Has(controllers.ServiceAccountToken), "service-account-private-key-file", m.Server.ServiceAccountKey)
+	supply(m.Controllers.Has(controllers.CSRSigning), "cluster-signing-cert-file", m.Server.SigningCert)
+	supply(m.Controllers.Has(controllers.CSRSigning), "cluster-signing-key-file", m.Server.SigningKey)
+	supply(m.Controllers.Has(controllers.VolumeBinder), "pvclaimbinder-sync-period", "500ms")
 	// A quota on a new kind waits for this. A recount can miss an object that is
 	// just being created, so it must not be much more frequent.
-	supply(m.Controllers.Has(resourceQuota), "resource-quota-sync-period", "10s")
+	supply(m.Controllers.Has(controllers.ResourceQuota), "resource-quota-sync-period", "10s")
 	// "*" leaves it idle, as upstream does.
-	supply(m.Controllers.Named(nodeIPAM), "allocate-node-cidrs", "true")
-	supply(m.Controllers.Named(nodeIPAM), "cluster-cidr", "10.244.0.0/16")
+	supply(m.Controllers.Named(controllers.NodeIPAM), "allocate-node-cidrs", "true")
+	supply(m.Controllers.Named(controllers.NodeIPAM), "cluster-cidr", "10.244.0.0/16")
 	return defaults
 }
 
 // Cure returns what to change when a controller was skipped for want of a flag.
 func Cure(controller string) string {
 	switch controller {
-	case ServiceAccountToken:
+	case controllers.ServiceAccountToken:
 		return "set --service-account-private-key-file to the API server's signing key"
-	case GarbageCollector:
+	case controllers.GarbageCollector:
 		return "to run without it, add -gc to KCM_CONTROLLERS in place of setting --enable-garbage-collector"
-	case CSRSigning:
+	case controllers.CSRSigning:
 		return "set --cluster-signing-cert-file and --cluster-signing-key-file to a CA that the API server trusts"
 	default:
 		return "give the API server the feature gate or API that it needs, or remove it from the list"

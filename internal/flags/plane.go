@@ -9,8 +9,8 @@ import (
 
 // Etcd returns the flags to add to etcd's. A lone member otherwise idles for up
 // to a second before it elects itself.
-func Etcd(user User) map[string]string {
-	if user.Decided("heartbeat-interval", "election-timeout") {
+func Etcd(given Given) map[string]string {
+	if given.Decided("heartbeat-interval", "election-timeout") {
 		return nil
 	}
 	return map[string]string{"heartbeat-interval": "10", "election-timeout": "100"}
@@ -37,13 +37,13 @@ func AuditFlags() []string {
 
 // PodsFirst reports whether the namespace controller of a version deletes
 // nothing else while a pod remains.
-func PodsFirst(managerVersion string, cluster Cluster) bool {
-	for _, emulated := range cluster.EmulatedVersion {
+func PodsFirst(managerVersion string, server ServerFacts) bool {
+	for _, emulated := range server.EmulatedVersion {
 		managerVersion = strings.TrimPrefix(emulated, "kube=")
 	}
 	v, err := version.ParseGeneric(managerVersion)
 	enabled := err != nil || v.AtLeast(version.MajorMinor(1, 33))
-	for _, gate := range strings.Split(strings.Join(cluster.FeatureGates, ","), ",") {
+	for _, gate := range strings.Split(strings.Join(server.FeatureGates, ","), ",") {
 		if name, value, _ := strings.Cut(gate, "="); strings.TrimPrefix(strings.TrimSpace(name), "kube:") == "OrderedNamespaceDeletion" {
 			enabled, _ = strconv.ParseBool(strings.TrimSpace(value))
 		}

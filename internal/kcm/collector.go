@@ -1,4 +1,4 @@
-package manager
+package kcm
 
 import (
 	"context"
@@ -8,7 +8,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
@@ -26,10 +26,10 @@ const (
 // One goroutine runs one process at a time, because an old and a new one that
 // overlap delete what should be orphaned.
 type collector struct {
-	options     Options
-	controllers flags.Selection
-	command     process.Command
-	crds        *crds
+	options   Options
+	selection controllers.Selection
+	command   process.Command
+	crds      *crds
 
 	mu sync.Mutex
 	// interrupt ends the current run, or the current pause.
@@ -44,8 +44,8 @@ type collector struct {
 	downSince time.Time
 }
 
-func newCollector(options Options, controllers flags.Selection, command process.Command) *collector {
-	return &collector{options: options, controllers: controllers, command: command, crds: newCRDs()}
+func newCollector(options Options, selection controllers.Selection, command process.Command) *collector {
+	return &collector{options: options, selection: selection, command: command, crds: newCRDs()}
 }
 
 func (c *collector) locked(change func()) {
@@ -134,7 +134,7 @@ func (c *collector) run(ctx context.Context) error {
 	meanwhile(func() { c.watchConversions(ctx, api, stall) })
 
 	err = awaitLog(ctx, p, func(output string) (bool, error) {
-		return strings.Contains(output, collectorReady), skippedError(output, c.controllers)
+		return strings.Contains(output, collectorReady), skippedError(output, c.selection)
 	})
 	if err != nil {
 		if ctx.Err() != nil {

@@ -1,4 +1,4 @@
-package flags_test
+package controllers_test
 
 import (
 	"math/rand/v2"
@@ -10,20 +10,20 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
 func TestMain(m *testing.M) { kit.Main(m, nil) }
 
-func choose(base, variable string) (flags.Selection, error) {
-	return flags.Select(flags.KnownCatalog(), flags.List{Origin: "field", Text: base}, flags.List{Origin: "variable", Text: variable})
+func choose(base, variable string) (controllers.Selection, error) {
+	return controllers.Select(controllers.KnownCatalog(), controllers.List{Origin: "field", Text: base}, controllers.List{Origin: "variable", Text: variable})
 }
 
-func short(selection flags.Selection) string {
+func short(selection controllers.Selection) string {
 	var names []string
 	for _, name := range selection.Names() {
-		names = append(names, flags.Aliases(name)[0])
+		names = append(names, controllers.Aliases(name)[0])
 	}
 	return strings.Join(names, " ")
 }
@@ -62,7 +62,7 @@ func TestOnlyANameMakesAControllerRequired(t *testing.T) {
 	selection, err := choose("*", "+job,+workloads,-gc")
 	kit.Must(t, err)
 	if !selection.Named("job-controller") || selection.Named("cronjob-controller") || !selection.Has("ttl-controller") ||
-		selection.Has(flags.GarbageCollector) || selection.Has("token-cleaner-controller") {
+		selection.Has(controllers.GarbageCollector) || selection.Has("token-cleaner-controller") {
 		t.Errorf("got %+v", selection)
 	}
 }
@@ -80,35 +80,35 @@ func TestErrorsNameTheOriginAndTheNearestName(t *testing.T) {
 }
 
 func TestTheBinaryDecidesWhichControllersExist(t *testing.T) {
-	catalog, err := flags.ParseCatalog("All controllers: future-thing-controller, namespace-controller,\n   persistentvolume-protection-controller\n" +
+	catalog, err := controllers.ParseCatalog("All controllers: future-thing-controller, namespace-controller,\n   persistentvolume-protection-controller\n" +
 		"  Disabled-by-default controllers: future-thing-controller (default [*])")
 	kit.Must(t, err)
 	for text, want := range map[string]string{"Future-Thing": "future-thing", "*": "namespace pv-protection", "storage,-job": "pv-protection"} {
-		if selection, err := flags.Select(catalog, flags.List{Text: text}); err != nil || short(selection) != want {
+		if selection, err := controllers.Select(catalog, controllers.List{Text: text}); err != nil || short(selection) != want {
 			t.Errorf("%q gives %q, %v; want %q", text, short(selection), err, want)
 		}
 	}
-	_, err = flags.Select(catalog, flags.List{Text: "job"})
+	_, err = controllers.Select(catalog, controllers.List{Text: "job"})
 	kit.WantError(t, err, `has no controller "job"`)
-	_, err = flags.ParseCatalog("usage: etcd")
+	_, err = controllers.ParseCatalog("usage: etcd")
 	kit.WantError(t, err, "lists no controllers")
 
-	if none, err := flags.Preselect(flags.List{Text: "future-thing"}); none || err != nil {
+	if none, err := controllers.Preselect(controllers.List{Text: "future-thing"}); none || err != nil {
 		t.Errorf("a name that may be new got %t, %v before the binary was asked", none, err)
 	}
-	_, err = flags.Preselect(flags.List{Text: "namespce"})
+	_, err = controllers.Preselect(controllers.List{Text: "namespce"})
 	kit.WantError(t, err, "did you mean")
 }
 
 func TestRealHelpIsRead(t *testing.T) {
 	help, err := binaries.Output(t.Context(), filepath.Join(kit.Assets(), kit.Manager), "--help")
 	kit.Must(t, err)
-	catalog, err := flags.ParseCatalog(help)
+	catalog, err := controllers.ParseCatalog(help)
 	kit.Must(t, err)
-	all, err := flags.Select(catalog, flags.List{Text: "*"})
+	all, err := controllers.Select(catalog, controllers.List{Text: "*"})
 	kit.Must(t, err)
-	for _, preset := range flags.Presets() {
-		if missing := sets.New(preset.Controllers...).Delete(all.Names()...).Delete(flags.VACProtection); len(missing) > 0 {
+	for _, preset := range controllers.Presets() {
+		if missing := sets.New(preset.Controllers...).Delete(all.Names()...).Delete(controllers.VACProtection); len(missing) > 0 {
 			t.Errorf("the binary lacks %v of the preset %s", sets.List(missing), preset.Name)
 		}
 	}
@@ -119,16 +119,16 @@ func TestRealHelpIsRead(t *testing.T) {
 
 // However a list is spelled, it selects what a plain set would hold.
 func TestSpellingDoesNotMatter(t *testing.T) {
-	random, names := rand.New(rand.NewPCG(7, 7)), flags.KnownCatalog().Names()
+	random, names := rand.New(rand.NewPCG(7, 7)), controllers.KnownCatalog().Names()
 	pick := func(options []string) string { return options[random.IntN(len(options))] }
 	for range 500 {
-		want, text := sets.New(flags.Presets()[0].Controllers...), ""
+		want, text := sets.New(controllers.Presets()[0].Controllers...), ""
 		for range random.IntN(8) {
 			name, sign := pick(names), pick([]string{"+", "-"})
 			if want.Insert(name); sign == "-" {
 				want.Delete(name)
 			}
-			word := pick(append(flags.Aliases(name), name))
+			word := pick(append(controllers.Aliases(name), name))
 			text += pick([]string{",", ";", " ", "\n", " ,, "}) + sign + pick([]string{word, strings.ToUpper(word)})
 		}
 		if got, err := choose("", text); err != nil || !slices.Equal(got.Names(), sets.List(want)) {

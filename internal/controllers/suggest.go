@@ -1,4 +1,4 @@
-package flags
+package controllers
 
 import (
 	"fmt"

@@ -1,4 +1,4 @@
-package manager
+package kcm
 
 import (
 	"cmp"
@@ -12,7 +12,7 @@ import (
 	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
-	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
@@ -21,50 +21,50 @@ import (
 // whether admission refuses it.
 const admissionSuspicion = 300 * time.Millisecond
 
-// A product is something that a controller sets up without being asked.
-type product struct {
+// A bootstrapObject is something that a controller sets up without being asked.
+type bootstrapObject struct {
 	what    string
 	present func() (bool, error)
 	dryRun  func(context.Context) error
 }
 
 // AwaitSetUp waits for what the controllers set up when they start.
-func AwaitSetUp(ctx context.Context, client *kube.Client, controllers flags.Selection, logger logr.Logger) error {
-	var products []product
-	if controllers.Has(flags.ClusterRoleAggregation) {
-		products = append(products, aggregatedRoles(ctx, client))
+func AwaitSetUp(ctx context.Context, client *kube.Client, selection controllers.Selection, logger logr.Logger) error {
+	var objects []bootstrapObject
+	if selection.Has(controllers.ClusterRoleAggregation) {
+		objects = append(objects, aggregatedRoles(ctx, client))
 	}
-	if controllers.Has(flags.ServiceAccount) || controllers.Has(flags.RootCAPublisher) {
+	if selection.Has(controllers.ServiceAccount) || selection.Has(controllers.RootCAPublisher) {
 		namespaces, err := client.CoreV1().Namespaces().List(ctx, metav1.ListOptions{FieldSelector: "status.phase=Active"})
 		if err != nil {
 			return err
 		}
 		for _, namespace := range namespaces.Items {
-			products = append(products, namespaceProducts(ctx, client, controllers.Has, namespace.Name)...)
+			objects = append(objects, namespaceObjects(ctx, client, selection.Has, namespace.Name)...)
 		}
 	}
 	// No webhook is served yet, so one that is silent will stay so.
-	for i, p := range products {
-		products[i].dryRun = func(ctx context.Context) error { return client.Probe(ctx, p.dryRun) }
+	for i, p := range objects {
+		objects[i].dryRun = func(ctx context.Context) error { return client.Probe(ctx, p.dryRun) }
 	}
-	return awaitProducts(ctx, products, logger)
+	return awaitObjects(ctx, objects, logger)
 }
 
 // AwaitNamespace waits for what the running controllers put into a new namespace.
 func AwaitNamespace(ctx context.Context, client *kube.Client, runs func(controller string) bool, namespace string, logger logr.Logger) error {
-	return awaitProducts(ctx, namespaceProducts(ctx, client, runs, namespace), logger)
+	return awaitObjects(ctx, namespaceObjects(ctx, client, runs, namespace), logger)
 }
 
-// awaitProducts waits side by side, so that a webhook that hangs costs its time only once.
-func awaitProducts(ctx context.Context, products []product, logger logr.Logger) error {
+// awaitObjects waits side by side, so that a webhook that hangs costs its time only once.
+func awaitObjects(ctx context.Context, objects []bootstrapObject, logger logr.Logger) error {
 	var group errgroup.Group
-	for _, p := range products {
+	for _, p := range objects {
 		group.Go(func() error { return p.await(ctx, logger) })
 	}
 	return group.Wait()
 }
 
-func (p product) await(ctx context.Context, logger logr.Logger) error {
+func (p bootstrapObject) await(ctx context.Context, logger logr.Logger) error {
 	began := time.Now()
 	err := kube.Poll(ctx, func() (bool, error) {
 		if present, err := p.present(); present || err != nil || time.Since(began) < admissionSuspicion {
@@ -83,10 +83,10 @@ func (p product) await(ctx context.Context, logger logr.Logger) error {
 	return nil
 }
 
-func namespaceProducts(ctx context.Context, client *kube.Client, runs func(string) bool, namespace string) []product {
+func namespaceObjects(ctx context.Context, client *kube.Client, runs func(string) bool, namespace string) []bootstrapObject {
 	dryRun := metav1.CreateOptions{DryRun: []string{metav1.DryRunAll}}
-	inNamespace := func(kind, name string, create func(context.Context, metav1.ObjectMeta) error) product {
-		return product{
+	inNamespace := func(kind, name string, create func(context.Context, metav1.ObjectMeta) error) bootstrapObject {
+		return bootstrapObject{
 			what: kind + " " + kube.QualifiedName(namespace, name),
 			present: func() (bool, error) {
 				_, exists, err := client.Get(ctx, kube.Core(kind, true), namespace, name, "")
@@ -95,26 +95,26 @@ func namespaceProducts(ctx context.Context, client *kube.Client, runs func(strin
 			dryRun: func(ctx context.Context) error { return create(ctx, metav1.ObjectMeta{Name: name}) },
 		}
 	}
-	var products []product
-	if runs(flags.ServiceAccount) {
-		products = append(products, inNamespace("ServiceAccount", kube.DefaultAccount, func(ctx context.Context, meta metav1.ObjectMeta) error {
+	var objects []bootstrapObject
+	if runs(controllers.ServiceAccount) {
+		objects = append(objects, inNamespace("ServiceAccount", kube.DefaultAccount, func(ctx context.Context, meta metav1.ObjectMeta) error {
 			_, err := client.CoreV1().ServiceAccounts(namespace).Create(ctx, &corev1.ServiceAccount{ObjectMeta: meta}, dryRun)
 			return err
 		}))
 	}
-	if runs(flags.RootCAPublisher) {
-		products = append(products, inNamespace("ConfigMap", kube.RootCAName, func(ctx context.Context, meta metav1.ObjectMeta) error {
+	if runs(controllers.RootCAPublisher) {
+		objects = append(objects, inNamespace("ConfigMap", kube.RootCAName, func(ctx context.Context, meta metav1.ObjectMeta) error {
 			_, err := client.CoreV1().ConfigMaps(namespace).Create(ctx, &corev1.ConfigMap{ObjectMeta: meta}, dryRun)
 			return err
 		}))
 	}
-	return products
+	return objects
 }
 
-func aggregatedRoles(ctx context.Context, client *kube.Client) product {
+func aggregatedRoles(ctx context.Context, client *kube.Client) bootstrapObject {
 	roles := client.RbacV1().ClusterRoles()
 	var behind *rbacv1.ClusterRole
-	return product{
+	return bootstrapObject{
 		what: "the aggregated ClusterRoles",
 		present: func() (bool, error) {
 			list, err := roles.List(ctx, metav1.ListOptions{})

@@ -1,3 +1,4 @@
+// Package flags turns settings into command lines. It does no I/O.
 package flags
 
 import (
@@ -6,10 +7,12 @@ import (
 	"strings"
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 )
 
-// User is the flags that the caller gave a process.
-type User struct {
+// Given is the flags that the caller gave a process.
+type Given struct {
 	// Configured is what Configure returned.
 	Configured *envtest.Arguments
 	// Legacy is envtest's deprecated Args field.
@@ -17,21 +20,21 @@ type User struct {
 }
 
 // Values returns the values of a flag, in order.
-func (u User) Values(name string) []string {
-	values := slices.Clone(u.Configured.Get(name).Get(nil))
-	for i, arg := range u.Legacy {
+func (g Given) Values(name string) []string {
+	values := slices.Clone(g.Configured.Get(name).Get(nil))
+	for i, arg := range g.Legacy {
 		if value, ok := strings.CutPrefix(arg, "--"+name+"="); ok {
 			values = append(values, value)
-		} else if arg == "--"+name && i+1 < len(u.Legacy) {
-			values = append(values, u.Legacy[i+1])
+		} else if arg == "--"+name && i+1 < len(g.Legacy) {
+			values = append(values, g.Legacy[i+1])
 		}
 	}
 	return values
 }
 
 // Value returns the value of a flag that takes one, or "".
-func (u User) Value(name string) string {
-	values := u.Values(name)
+func (g Given) Value(name string) string {
+	values := g.Values(name)
 	if len(values) == 0 {
 		return ""
 	}
@@ -39,23 +42,23 @@ func (u User) Value(name string) string {
 }
 
 // Decided reports whether the caller set, appended to or disabled any of the flags.
-func (u User) Decided(names ...string) bool {
+func (g Given) Decided(names ...string) bool {
 	// Only an untouched flag hands its defaults back as they are.
 	probe := []string{"\x00"}
 	return slices.ContainsFunc(names, func(name string) bool {
-		return !slices.Equal(u.Configured.Get(name).Get(probe), probe) || len(u.Values(name)) > 0
+		return !slices.Equal(g.Configured.Get(name).Get(probe), probe) || len(g.Values(name)) > 0
 	})
 }
 
-// Controllers returns a --controllers flag of the caller's as a List. The flag
+// Controllers returns a --controllers flag of the caller's as a list. The flag
 // cannot be passed on as it is, because two processes share the controllers.
-func (u User) Controllers() List {
+func (g Given) Controllers() controllers.List {
 	const name = "controllers"
 	var added, removed []string
 	// "+none" changes nothing, and comes back only if the caller appended.
-	values := u.Configured.Get(name).Get([]string{"+none"})
+	values := g.Configured.Get(name).Get([]string{"+none"})
 	sign := ""
-	for _, word := range strings.FieldsFunc(strings.Join(values, ","), isSeparator) {
+	for _, word := range controllers.Words(strings.Join(values, ",")) {
 		switch {
 		case word == "+none":
 			sign = "+"
@@ -66,7 +69,7 @@ func (u User) Controllers() List {
 		}
 	}
 	// In that flag, a removal beats "*" wherever it stands.
-	return List{Origin: "the --controllers flag", Text: strings.Join(append(added, removed...), ",")}
+	return controllers.List{Origin: "the --controllers flag", Text: strings.Join(append(added, removed...), ",")}
 }
 
 // Keep returns a function that sets a flag back to what it is now.
@@ -78,10 +81,10 @@ func Keep(args *envtest.Arguments, name string) func() {
 var legacyName = regexp.MustCompile(`--([\w-]+)=`)
 
 // KeepLegacy is Keep for every flag that the deprecated Args mention.
-func (u User) KeepLegacy() func() {
+func (g Given) KeepLegacy() func() {
 	var restores []func()
-	for _, match := range legacyName.FindAllStringSubmatch(strings.Join(u.Legacy, " "), -1) {
-		restores = append(restores, Keep(u.Configured, match[1]))
+	for _, match := range legacyName.FindAllStringSubmatch(strings.Join(g.Legacy, " "), -1) {
+		restores = append(restores, Keep(g.Configured, match[1]))
 	}
 	return func() {
 		for _, restore := range restores {

@@ -1,4 +1,4 @@
-package manager
+package kcm
 
 import (
 	"context"
@@ -9,6 +9,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
@@ -59,22 +60,22 @@ func notReady(ctx context.Context, output string) error {
 }
 
 // awaitControllers waits for the controllers other than the garbage collector.
-func awaitControllers(ctx context.Context, p *process.Process, controllers flags.Selection) error {
+func awaitControllers(ctx context.Context, p *process.Process, selection controllers.Selection) error {
 	seen, changed := 0, time.Now()
 	return awaitLog(ctx, p, func(output string) (bool, error) {
 		if len(output) != seen || seen == 0 {
 			seen, changed = len(output), time.Now()
 		}
-		if err := skippedError(output, controllers); err != nil {
+		if err := skippedError(output, selection); err != nil {
 			return false, err
 		}
 		if match := missingAPI.FindStringSubmatch(output); match != nil {
-			return true, missingAPIError(match[1], controllers)
+			return true, missingAPIError(match[1], selection)
 		}
 		// Informers start once every controller is built, except the token
 		// controller's. So any other synced cache means that all skips are logged.
 		early := 0
-		if controllers.Has(flags.ServiceAccountToken) {
+		if selection.Has(controllers.ServiceAccountToken) {
 			early = 1
 		}
 		synced := strings.Count(output, cachesSynced)
@@ -84,11 +85,11 @@ func awaitControllers(ctx context.Context, p *process.Process, controllers flags
 
 // skippedError reports a controller that does not run, if it was asked for by name
 // or is the garbage collector, whose readiness would never come.
-func skippedError(output string, controllers flags.Selection) error {
+func skippedError(output string, selection controllers.Selection) error {
 	for _, match := range skipped.FindAllStringSubmatch(output, -1) {
 		message, name, gates := match[1], match[2], match[3]
 		switch {
-		case !controllers.Named(name) && name != flags.GarbageCollector:
+		case !selection.Named(name) && name != controllers.GarbageCollector:
 		case gates != "":
 			return fmt.Errorf("%s needs the feature gates %s; turn them on with the API server's --feature-gates, and their APIs with its --runtime-config", name, gates)
 		case strings.Contains(message, "cloud provider"):
@@ -102,9 +103,9 @@ func skippedError(output string, controllers flags.Selection) error {
 
 // missingAPIError blames the controllers that were asked for by name, since the
 // log does not say which one wants the API.
-func missingAPIError(goType string, controllers flags.Selection) error {
-	suspects := slices.DeleteFunc(controllers.Names(), func(name string) bool {
-		return !controllers.Named(name) || slices.Contains(flags.Presets()[0].Controllers, name)
+func missingAPIError(goType string, selection controllers.Selection) error {
+	suspects := slices.DeleteFunc(selection.Names(), func(name string) bool {
+		return !selection.Named(name) || slices.Contains(controllers.Presets()[0].Controllers, name)
 	})
 	if len(suspects) == 0 {
 		return nil

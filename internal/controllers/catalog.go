@@ -1,5 +1,6 @@
-// Package flags turns settings into command lines. It does no I/O.
-package flags
+// Package controllers knows the controllers of kube-controller-manager: their names,
+// the lists that choose them, and whether one is at work. It does no I/O.
+package controllers
 
 import (
 	"errors"
@@ -22,13 +23,12 @@ const (
 	RootCAPublisher        = "root-ca-certificate-publisher-controller"
 	ClusterRoleAggregation = "clusterrole-aggregation-controller"
 	CSRSigning             = "certificatesigningrequest-signing-controller"
+	VolumeBinder           = "persistentvolume-binder-controller"
+	NodeIPAM               = "node-ipam-controller"
+	ResourceQuota          = "resourcequota-controller"
 
-	volumeBinder    = "persistentvolume-binder-controller"
-	nodeIPAM        = "node-ipam-controller"
-	resourceQuota   = "resourcequota-controller"
 	storageMigrator = "storage-version-migrator-controller"
-
-	suffix = "-controller"
+	suffix          = "-controller"
 )
 
 // aliases lists the controllers of Kubernetes 1.30 to 1.37, with the other names
@@ -55,11 +55,11 @@ var aliases = map[string][]string{
 	"kube-apiserver-serving-clustertrustbundle-publisher-controller": nil,
 	"legacy-serviceaccount-token-cleaner-controller":                 {"legacy-service-account-token-cleaner"},
 	Namespace:                   nil,
-	nodeIPAM:                    {"nodeipam"},
+	NodeIPAM:                    {"nodeipam"},
 	"node-lifecycle-controller": {"nodelifecycle"},
 	"node-route-controller":     {"route"},
 	"persistentvolume-attach-detach-controller": {"attachdetach"},
-	volumeBinder:                                  nil,
+	VolumeBinder:                                  nil,
 	"persistentvolume-expander-controller":        nil,
 	PVProtection:                                  {"pv-protection"},
 	PVCProtection:                                 {"pvc-protection"},
@@ -99,7 +99,7 @@ func Presets() []Preset {
 	return []Preset{
 		{"default", []string{Namespace, GarbageCollector, PVCProtection}},
 		{"accounts", []string{ServiceAccount, ServiceAccountToken, RootCAPublisher, ClusterRoleAggregation}},
-		{"storage", []string{PVProtection, volumeBinder, "ephemeral-volume-controller", VACProtection}},
+		{"storage", []string{PVProtection, VolumeBinder, "ephemeral-volume-controller", VACProtection}},
 		{"workloads", []string{
 			"deployment-controller", "replicaset-controller", "replicationcontroller-controller",
 			"statefulset-controller", "daemonset-controller", "job-controller", "cronjob-controller",
@@ -134,7 +134,7 @@ func ParseCatalog(help string) (Catalog, error) {
 		if match == nil {
 			return nil
 		}
-		return sets.New(strings.FieldsFunc(match[1], isSeparator)...)
+		return sets.New(Words(match[1])...)
 	}
 	catalog := Catalog{names: names(allControllers), offByDefault: names(offControllers)}
 	if len(catalog.names) == 0 {

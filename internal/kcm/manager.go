@@ -1,9 +1,9 @@
-// Package manager runs kube-controller-manager beside an API server.
+// Package kcm runs kube-controller-manager beside an API server.
 //
 // The garbage collector has a process of its own. It learns of a new kind at
 // once only by restarting, and restarting the other controllers would reset the
 // namespace controller's timers.
-package manager
+package kcm
 
 import (
 	"context"
@@ -20,6 +20,7 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
@@ -28,8 +29,8 @@ import (
 // Options are what Start needs.
 type Options struct {
 	Binary      string
-	Controllers flags.Selection
-	Cluster     flags.Cluster
+	Controllers controllers.Selection
+	Cluster     flags.ServerFacts
 	// Args, Out and Err are the caller's.
 	Args     *envtest.Arguments
 	Out, Err io.Writer
@@ -79,7 +80,7 @@ func Start(ctx context.Context, options Options) (*Manager, error) {
 }
 
 // command prepares the process with the given name.
-func (m *Manager) command(name string, controllers flags.Selection, config *rest.Config, secondary bool) (process.Command, error) {
+func (m *Manager) command(name string, selection controllers.Selection, config *rest.Config, secondary bool) (process.Command, error) {
 	o := m.options
 	kubeconfig, err := kube.EncodeConfigs(map[string]*rest.Config{name: config}, name)
 	if err != nil {
@@ -93,7 +94,7 @@ func (m *Manager) command(name string, controllers flags.Selection, config *rest
 	// the binary's path and the caller's flags are relative to.
 	dir, _ := os.Getwd()
 	log, err := o.Guard.NewLog(name)
-	args := flags.Manager{Controllers: controllers, Cluster: o.Cluster, Kubeconfig: path, Dir: o.Guard.Dir(), Secondary: secondary}.Args(o.Args)
+	args := flags.Manager{Controllers: selection, Server: o.Cluster, Kubeconfig: path, Dir: o.Guard.Dir(), Secondary: secondary}.Args(o.Args)
 	return process.Command{Path: o.Binary, Args: args, Dir: dir, Log: log, Out: o.Out, Err: o.Err}, err
 }
 
@@ -105,8 +106,8 @@ func (m *Manager) background(run func()) {
 	}()
 }
 
-func (m *Manager) startOthers(ctx, lifetime context.Context, controllers flags.Selection) error {
-	command, err := m.command("kube-controller-manager", controllers, m.options.Others, false)
+func (m *Manager) startOthers(ctx, lifetime context.Context, selection controllers.Selection) error {
+	command, err := m.command("kube-controller-manager", selection, m.options.Others, false)
 	if err != nil {
 		return err
 	}
@@ -114,8 +115,8 @@ func (m *Manager) startOthers(ctx, lifetime context.Context, controllers flags.S
 	if err != nil {
 		return err
 	}
-	if err = awaitControllers(ctx, p, controllers); err == nil {
-		err = AwaitSetUp(ctx, m.options.Client, controllers, m.options.Logger)
+	if err = awaitControllers(ctx, p, selection); err == nil {
+		err = AwaitSetUp(ctx, m.options.Client, selection, m.options.Logger)
 	}
 	if err != nil {
 		p.Kill()
@@ -138,12 +139,12 @@ func (m *Manager) startOthers(ctx, lifetime context.Context, controllers flags.S
 	return nil
 }
 
-func (m *Manager) startCollector(ctx, lifetime context.Context, controllers flags.Selection, secondary bool) error {
-	command, err := m.command("kube-controller-manager-gc", controllers, m.options.Collector, secondary)
+func (m *Manager) startCollector(ctx, lifetime context.Context, selection controllers.Selection, secondary bool) error {
+	command, err := m.command("kube-controller-manager-gc", selection, m.options.Collector, secondary)
 	if err != nil {
 		return err
 	}
-	c := newCollector(m.options, controllers, command)
+	c := newCollector(m.options, selection, command)
 	m.collector = c
 	informer := c.crds.informer(m.options.Client, c.crdChanged)
 	m.background(func() { informer.RunWithContext(logr.NewContext(lifetime, logr.Discard())) })
@@ -192,7 +193,7 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 
 // Trouble returns why a selected controller is not at work, or "".
 func (m *Manager) Trouble(controller string) string {
-	if controller == flags.GarbageCollector && m.collector != nil {
+	if controller == controllers.GarbageCollector && m.collector != nil {
 		return m.collector.trouble()
 	}
 	m.mu.Lock()

@@ -1,4 +1,4 @@
-package manager
+package kcm
 
 import (
 	"cmp"

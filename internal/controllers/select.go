@@ -1,4 +1,4 @@
-package flags
+package controllers
 
 import (
 	"errors"
@@ -100,15 +100,15 @@ func (c Catalog) group(word string) ([]string, bool) {
 
 type term struct{ sign, word string }
 
-// isSeparator includes quotes, which CI settings and env files leave in values.
-func isSeparator(r rune) bool {
-	return unicode.IsSpace(r) || strings.ContainsRune(`,;"'`, r)
+// Words splits a list. Quotes count as separators, because CI settings and env files leave them in values.
+func Words(list string) []string {
+	return strings.FieldsFunc(list, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;"'`, r) })
 }
 
 func parseTerms(list List) ([]term, error) {
 	var terms []term
 	sign := ""
-	for _, word := range strings.FieldsFunc(strings.ToLower(list.Text), isSeparator) {
+	for _, word := range Words(strings.ToLower(list.Text)) {
 		if sign == "" && (word[0] == '+' || word[0] == '-') {
 			sign, word = word[:1], word[1:]
 		}
