@@ -18,8 +18,9 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
-	"github.com/kcmenv/envtest-kcm/internal/deletion"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -41,9 +42,9 @@ type Cluster struct {
 	client   *kube.Client
 	record   *audit.Record
 	audit    *audit.Log
-	deletion deletion.Cluster
-	finisher *deletion.Finisher
-	baseline deletion.Baseline
+	deletion explain.Cluster
+	finisher *cleanup.Finisher
+	baseline cleanup.Baseline
 
 	stopFollowing func()
 	// installing is set once the cluster may hold CRDs of ours.
@@ -114,10 +115,10 @@ func (c *Cluster) attach(ctx context.Context) (err error) {
 	if c.settings.FastNamespaceDeletion || c.settings.FinishPodDeletion {
 		logger().Info("FastNamespaceDeletion and FinishPodDeletion do not apply to an existing cluster")
 	}
-	c.deletion = deletion.Cluster{
-		Client: c.client, Record: c.record, Existing: true,
-		PodsFirst: flags.PodsFirst(info.GitVersion, flags.ServerFacts{}),
-		Trouble:   func(string) string { return "" },
+	c.deletion = explain.Cluster{
+		Client: c.client, Existing: true,
+		PodsFirst: func() bool { return flags.PodsFirst(info.GitVersion, flags.ServerFacts{}) },
+		Status:    func(string) controllers.Status { return controllers.Status{} },
 	}
 	if c.guard, err = newGuard(); err != nil {
 		return err
@@ -165,20 +166,20 @@ func (c *Cluster) startOwn(ctx context.Context) error {
 		return c.startControllers(groupCtx, found.Paths[binaries.ControllerManager], selection)
 	})
 	group.Go(func() (err error) {
-		c.baseline, err = deletion.TakeBaseline(groupCtx, c.client)
+		c.baseline, err = cleanup.TakeBaseline(groupCtx, c.client)
 		return err
 	})
 	if err := group.Wait(); err != nil {
 		return err
 	}
-	c.deletion = deletion.Cluster{
-		Client: c.client, Audit: c.audit, Record: c.record, Fast: c.settings.FastNamespaceDeletion,
-		PodsFirst: flags.PodsFirst(found.Manager.String(), c.plane.facts()),
-		Trouble:   c.settings.Controllers.trouble,
+	c.deletion = explain.Cluster{
+		Client: c.client, Fast: c.settings.FastNamespaceDeletion,
+		PodsFirst: func() bool { return flags.PodsFirst(found.Manager.String(), c.plane.facts()) },
+		Status:    c.settings.Controllers.status,
 		Collector: kube.Identity{UserName: kube.CollectorUser, Groups: c.plane.collectorGroups()},
 		Manager:   kube.Identity{UserName: kube.ManagerUser, Groups: []string{kube.AdminGroup}},
 	}
-	c.finisher = deletion.NewFinisher(c.deletion)
+	c.finisher = cleanup.NewFinisher(cleanup.Cluster{Client: c.client, Status: c.deletion.Status, PodsFirst: c.deletion.PodsFirst, Audit: c.audit, Record: c.record})
 	if c.settings.FastNamespaceDeletion {
 		c.finisher.WatchNamespaces()
 	}

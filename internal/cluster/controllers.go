@@ -148,13 +148,13 @@ func (c *Controllers) Running() (*kcm.Manager, error) {
 	return c.manager, nil
 }
 
-func (c *Controllers) trouble(controller string) string {
+func (c *Controllers) status(controller string) controllers.Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.selection.Has(controller) {
-		return fmt.Sprintf("is off; add +%s to KCM_CONTROLLERS", controllers.Aliases(controller)[0])
+		return controllers.Status{Controller: controller, State: controllers.Off}
 	}
-	return c.manager.Trouble(controller)
+	return c.manager.Status(controller)
 }
 
 // warnUnguarded goes to standard error too, since many suites set no logger.

@@ -72,7 +72,7 @@ func (c *Cluster) awaitDefaultNamespace(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, c.settings.startTimeout)
 	defer cancel()
 	err := kube.Poll(ctx, func() (bool, error) {
-		_, exists, err := c.client.Get(ctx, kube.Core("Namespace", false), "", metav1.NamespaceDefault, "")
+		_, exists, err := c.client.Get(ctx, kube.NamespaceKind(), "", metav1.NamespaceDefault, "")
 		return exists, err
 	})
 	if err != nil {

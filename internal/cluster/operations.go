@@ -20,7 +20,7 @@ import (
 // WaitForDeletion waits until the objects are gone, or says why they are not.
 func (c *Cluster) WaitForDeletion(ctx context.Context, objects ...client.Object) error {
 	defer c.syncRecord()
-	return c.deletion.Wait(ctx, c.env.Scheme, objects...)
+	return c.deletion.WaitForDeletion(ctx, c.env.Scheme, objects...)
 }
 
 // Reset removes what was created since Start.
@@ -54,7 +54,7 @@ func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedNam
 // existing cluster, the only sign is what it has set up before.
 func (c *Cluster) runs(ctx context.Context, controller string) bool {
 	if !c.settings.existing {
-		return c.deletion.Trouble(controller) == ""
+		return c.deletion.Status(controller).Runs()
 	}
 	if controller == controllers.ClusterRoleAggregation {
 		view, err := c.client.RbacV1().ClusterRoles().Get(ctx, "view", metav1.GetOptions{})
@@ -80,7 +80,7 @@ func (c *Cluster) AwaitNamespace(ctx context.Context, name string) error {
 
 // RemoveNamespace deletes a namespace and waits for it, by the fast path where that is allowed.
 func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespace) error {
-	o := kube.Object{Kind: kube.Core("Namespace", false), ObjectMeta: namespace.ObjectMeta}
+	o := kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}
 	if err := c.client.Delete(ctx, o, metav1.DeleteOptions{}); err != nil {
 		return err
 	}

@@ -224,19 +224,19 @@ func (c *collector) resume() {
 	})
 }
 
-func (c *collector) trouble() string {
+func (c *collector) status() controllers.Status {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	switch {
 	case c.death != nil:
-		return "is dead: " + firstLine(c.death)
+		return controllers.Status{State: controllers.Dead, Cause: c.death}
 	case c.paused:
-		return "is paused; call ResumeGC"
+		return controllers.Status{State: controllers.Paused}
 	case c.stall != nil:
-		return "is stalled: " + firstLine(c.stall)
+		return controllers.Status{State: controllers.Stalled, Cause: c.stall}
 	case !c.ready:
-		return "is restarting to learn of a new CRD"
+		return controllers.Status{State: controllers.Starting}
 	default:
-		return ""
+		return controllers.Status{}
 	}
 }

@@ -191,15 +191,15 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 	return m.collector.await(ctx)
 }
 
-// Trouble returns why a selected controller is not at work, or "".
-func (m *Manager) Trouble(controller string) string {
+// Status tells what a selected controller is doing.
+func (m *Manager) Status(controller string) controllers.Status {
 	if controller == controllers.GarbageCollector && m.collector != nil {
-		return m.collector.trouble()
+		return m.collector.status()
 	}
 	m.mu.Lock()
 	defer m.mu.Unlock()
 	if m.othersErr != nil {
-		return "is dead: " + firstLine(m.othersErr)
+		return controllers.Status{State: controllers.Dead, Cause: m.othersErr}
 	}
-	return ""
+	return controllers.Status{}
 }

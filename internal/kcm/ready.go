@@ -114,11 +114,6 @@ func missingAPIError(goType string, selection controllers.Selection) error {
 		strings.Join(suspects, ", "), goType)
 }
 
-func firstLine(err error) string {
-	line, _, _ := strings.Cut(err.Error(), "\n")
-	return strings.TrimSuffix(line, ":")
-}
-
 // sleep reports whether the whole pause passed.
 func sleep(ctx context.Context, pause time.Duration) bool {
 	select {

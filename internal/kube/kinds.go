@@ -37,6 +37,12 @@ func Core(name string, namespaced bool) Kind {
 	return Kind{GroupVersionResource: resource, Name: name, Namespaced: namespaced, Deletable: true}
 }
 
+// NamespaceKind returns the kind of namespaces.
+func NamespaceKind() Kind { return Core("Namespace", false) }
+
+// PodKind returns the kind of pods.
+func PodKind() Kind { return Core("Pod", true) }
+
 // API is what a server serves.
 type API struct {
 	Kinds []Kind

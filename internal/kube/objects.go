@@ -44,6 +44,14 @@ func QualifiedName(namespace, name string) string {
 // Terminating reports whether the object's deletion has begun.
 func (o Object) Terminating() bool { return o.DeletionTimestamp != nil }
 
+// IsPod reports whether the object is a pod.
+func (o Object) IsPod() bool { return o.Kind.Is("pods") }
+
+// IsCollectorFinalizer reports whether it is the garbage collector that removes a finalizer.
+func IsCollectorFinalizer(finalizer string) bool {
+	return finalizer == metav1.FinalizerDeleteDependents || finalizer == metav1.FinalizerOrphanDependents
+}
+
 // A Listing is the objects of many kinds.
 type Listing struct {
 	Objects []Object

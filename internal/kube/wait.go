@@ -11,6 +11,10 @@ import (
 )
 
 const (
+	// DefaultTimeout bounds a call whose context has no deadline. It allows for the
+	// stock namespace controller's second and third passes.
+	DefaultTimeout = 30 * time.Second
+
 	firstPause   = 2 * time.Millisecond
 	longestPause = 250 * time.Millisecond
 	// pauseShare is the part of the time waited so far that the next pause takes.

@@ -18,11 +18,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-const (
-	// tokenLifetime is that of envtest's own certificates.
-	tokenLifetime  = 7 * 24 * time.Hour
-	defaultTimeout = 30 * time.Second
-)
+// tokenLifetime is that of envtest's own certificates.
+const tokenLifetime = 7 * 24 * time.Hour
 
 // A Request asks for a config that acts as a service account.
 type Request struct {
@@ -38,7 +35,7 @@ type Request struct {
 
 // AccountConfig applies the manifests, and returns the config once they are in force.
 func (r Request) AccountConfig(ctx context.Context) (*rest.Config, error) {
-	ctx, cancel := kube.WithDefaultTimeout(ctx, defaultTimeout)
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
 	if problems := append(validation.ValidateNamespaceName(r.Account.Namespace, false), validation.ValidateServiceAccountName(r.Account.Name, false)...); len(problems) > 0 {
 		return nil, fmt.Errorf("account %q needs a valid namespace and name: %s", r.Account, strings.Join(problems, "; "))

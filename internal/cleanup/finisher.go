@@ -1,4 +1,6 @@
-package deletion
+// Package cleanup finishes deletions sooner than Kubernetes would, and resets a
+// cluster. It forces things, so it is only for a cluster that kcmenv started.
+package cleanup
 
 import (
 	"context"
@@ -10,14 +12,29 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// A Finisher completes deletions in the background. It forces things, so it is
-// only for a cluster that we started.
+// Cluster is what a Finisher works on.
+type Cluster struct {
+	Client *kube.Client
+	Status func(controller string) controllers.Status
+	// PodsFirst reports whether the namespace controller deletes nothing else while a pod remains.
+	PodsFirst func() bool
+	// Audit is nil if the caller has taken over auditing.
+	Audit  *audit.Log
+	Record *audit.Record
+}
+
+func (c Cluster) note(actor, verb string, o kube.Object, reason string) {
+	c.Record.Add(audit.Action{Actor: actor, Verb: verb, Resource: o.Kind.GroupResource(), Namespace: o.Namespace, Name: o.Name, Reason: reason})
+}
+
+// A Finisher completes deletions in the background.
 type Finisher struct {
-	cluster  Cluster
-	backstop backstop
+	Cluster
+	timer    controllerTimer
 	lifetime context.Context //nolint:containedctx // It bounds work that outlives the call that began it.
 	stop     context.CancelFunc
 	running  sync.WaitGroup
@@ -30,7 +47,7 @@ type Finisher struct {
 // NewFinisher returns a Finisher that does nothing until asked.
 func NewFinisher(cluster Cluster) *Finisher {
 	lifetime, stop := context.WithCancel(context.Background())
-	return &Finisher{cluster: cluster, backstop: backstop{audit: cluster.Audit}, lifetime: lifetime, stop: stop, active: map[types.UID]bool{}}
+	return &Finisher{Cluster: cluster, timer: controllerTimer{audit: cluster.Audit}, lifetime: lifetime, stop: stop, active: map[types.UID]bool{}}
 }
 
 // Stop ends all work, and waits for it.
@@ -67,7 +84,7 @@ func (f *Finisher) finishesPodsOf(namespace kube.Object) bool {
 }
 
 func (f *Finisher) watch(kind kube.Kind, terminating func(kube.Object)) {
-	source := f.cluster.Client.Metadata.Resource(kind.GroupVersionResource)
+	source := f.Client.Metadata.Resource(kind.GroupVersionResource)
 	informer := kube.NewInformer(source, &metav1.PartialObjectMetadata{}, func(object *metav1.PartialObjectMetadata, gone bool) {
 		if o := (kube.Object{Kind: kind, ObjectMeta: object.ObjectMeta}); o.Terminating() && !gone {
 			terminating(o)
@@ -80,25 +97,25 @@ func (f *Finisher) watch(kind kube.Kind, terminating func(kube.Object)) {
 
 // WatchNamespaces sweeps every namespace that anybody deletes.
 func (f *Finisher) WatchNamespaces() {
-	f.watch(namespaceKind(), func(namespace kube.Object) { f.Sweep(namespace, false) })
+	f.watch(kube.NamespaceKind(), func(namespace kube.Object) { f.Sweep(namespace, false) })
 }
 
 // WatchPods finishes every pod that waits for a kubelet.
 func (f *Finisher) WatchPods() {
-	f.watch(podKind(), func(pod kube.Object) {
+	f.watch(kube.PodKind(), func(pod kube.Object) {
 		if !awaitsKubelet(pod) {
 			return
 		}
 		f.spawn(pod.UID, false, func(ctx context.Context) {
 			// A webhook that refuses now may be served later.
-			_ = kube.Poll(ctx, func() (bool, error) { return f.cluster.finishPod(ctx, pod) == nil, nil })
+			_ = kube.Poll(ctx, func() (bool, error) { return f.finishPod(ctx, pod) == nil, nil })
 		})
 	})
 }
 
 // awaitsKubelet needs no spec: only a pod bound to a node gets a grace period.
 func awaitsKubelet(o kube.Object) bool {
-	return isPod(o) && o.Terminating() && ptr.Deref(o.DeletionGracePeriodSeconds, 0) > 0
+	return o.IsPod() && o.Terminating() && ptr.Deref(o.DeletionGracePeriodSeconds, 0) > 0
 }
 
 // finishPod does what a kubelet does once the containers have stopped. Finalizers still hold.

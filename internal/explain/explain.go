@@ -1,4 +1,6 @@
-package deletion
+// Package explain waits for deletions, and says why one is stuck. It changes
+// nothing: it reads, and makes dry runs to learn what admission would say.
+package explain
 
 import (
 	"context"
@@ -22,8 +24,22 @@ const (
 	listPatience = 2 * time.Second
 )
 
-// An explainer follows the chain of causes from one object. It only reads, and
-// makes dry runs to learn what admission would say.
+// Cluster is what an explanation draws on.
+type Cluster struct {
+	Client *kube.Client
+	Status func(controller string) controllers.Status
+	// PodsFirst reports whether the namespace controller deletes nothing else while a pod remains.
+	PodsFirst func() bool
+	// Collector and Manager are who the controllers act as, where that is known.
+	// Admission may refuse them what it allows an administrator.
+	Collector, Manager kube.Identity
+	// Existing is set for a cluster that something else started.
+	Existing bool
+	// Fast is set if FastNamespaceDeletion is on.
+	Fast bool
+}
+
+// An explainer follows the chain of causes from one object.
 type explainer struct {
 	Cluster
 	api      kube.API
@@ -98,7 +114,7 @@ func (e *explainer) explain(ctx context.Context, o kube.Object) {
 
 func (e *explainer) explainUndeleted(ctx context.Context, o kube.Object) {
 	if o.Namespace != "" {
-		if namespace, exists, _ := e.Client.Get(ctx, namespaceKind(), "", o.Namespace, ""); exists && namespace.Terminating() && !e.visited.Has(namespace.UID) {
+		if namespace, exists, _ := e.Client.Get(ctx, kube.NamespaceKind(), "", o.Namespace, ""); exists && namespace.Terminating() && !e.visited.Has(namespace.UID) {
 			e.say(o, fmt.Sprintf("goes with namespace %q, which is terminating", o.Namespace))
 			e.visited.Delete(o.UID)
 			e.explain(ctx, namespace)
@@ -154,11 +170,11 @@ func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference met
 
 // collectorTrouble reports, and says, whether the garbage collector is not at work.
 func (e *explainer) collectorTrouble(o kube.Object, situation string) bool {
-	trouble := e.Trouble(controllers.GarbageCollector)
-	if trouble != "" {
-		e.say(o, fmt.Sprintf("%s, but the garbage collector %s", situation, trouble))
+	status := e.Status(controllers.GarbageCollector)
+	if !status.Works() {
+		e.say(o, fmt.Sprintf("%s, but the garbage collector %s", situation, status))
 	}
-	return trouble != ""
+	return !status.Works()
 }
 
 // Terminating explains every object in the cluster that is being deleted.

@@ -1,4 +1,4 @@
-package deletion
+package cleanup
 
 import (
 	"context"
@@ -58,9 +58,9 @@ func (b Baseline) keeps(o kube.Object, c Cluster) bool {
 	case o.Kind.Is("namespaces"):
 		return slices.Contains(systemNamespaces(), o.Name)
 	case o.Kind.Is("serviceaccounts") && o.Name == kube.DefaultAccount:
-		return c.Trouble(controllers.ServiceAccount) == ""
+		return c.Status(controllers.ServiceAccount).Runs()
 	case o.Kind.Is("configmaps") && o.Name == kube.RootCAName:
-		return c.Trouble(controllers.RootCAPublisher) == ""
+		return c.Status(controllers.RootCAPublisher).Runs()
 	case o.Kind.Is("endpointslices.discovery.k8s.io") && o.Namespace == metav1.NamespaceDefault && o.Labels["kubernetes.io/service-name"] == "kubernetes":
 		return true
 	case o.Kind.Name == "Event":

@@ -1,4 +1,4 @@
-package deletion
+package explain
 
 import (
 	"context"
@@ -21,18 +21,16 @@ import (
 )
 
 const (
-	// DefaultTimeout allows for the stock namespace controller's second and third passes.
-	DefaultTimeout = 30 * time.Second
 	// explainTimeout is the time taken past the deadline to find the causes.
 	explainTimeout = 5 * time.Second
 	// maxExplained is how many of the objects waited for get an explanation.
 	maxExplained = 10
 )
 
-// Wait waits until the objects are gone, and otherwise says why they are not.
-func (c Cluster) Wait(ctx context.Context, scheme *runtime.Scheme, objects ...client.Object) error {
+// WaitForDeletion waits until the objects are gone, and otherwise says why they are not.
+func (c Cluster) WaitForDeletion(ctx context.Context, scheme *runtime.Scheme, objects ...client.Object) error {
 	began := time.Now()
-	ctx, cancel := kube.WithDefaultTimeout(ctx, DefaultTimeout)
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
 	// A deadline that is near, or past, still deserves a look and an explanation.
 	grace, cancelGrace := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)

@@ -1,4 +1,4 @@
-package deletion
+package cleanup
 
 import (
 	"context"
@@ -20,7 +20,8 @@ import (
 )
 
 const (
-	crdResource = "customresourcedefinitions.apiextensions.k8s.io"
+	maxObstacles = 30
+	crdResource  = "customresourcedefinitions.apiextensions.k8s.io"
 	// policyRefresh allows for the API server reloading its admission policies only
 	// once a second. Nothing shows that it has.
 	policyRefresh = 1200 * time.Millisecond
@@ -29,9 +30,9 @@ const (
 // Reset removes every object that is neither in the baseline nor maintained by
 // the control plane.
 func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
-	ctx, cancel := kube.WithDefaultTimeout(ctx, DefaultTimeout)
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	r := reset{Cluster: f.cluster, finisher: f, baseline: baseline}
+	r := reset{Finisher: f, baseline: baseline}
 	// obstacle is from the last pass that the deadline did not cut short.
 	var obstacle error
 	var kinds []kube.Kind
@@ -56,7 +57,7 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	})
 	if err != nil && obstacle != nil {
 		lines := strings.Split(obstacle.Error(), "\n")
-		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(lines[:min(len(lines), maxCauses)], "\n  "))
+		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(lines[:min(len(lines), maxObstacles)], "\n  "))
 	}
 	return err
 }
@@ -73,8 +74,7 @@ func remaining(left []kube.Object) error {
 }
 
 type reset struct {
-	Cluster
-	finisher *Finisher
+	*Finisher
 	baseline Baseline
 }
 
@@ -141,7 +141,7 @@ func (r reset) remove(ctx context.Context, o kube.Object) error {
 	if !o.Kind.Is("namespaces") {
 		return nil
 	}
-	r.finisher.Sweep(o, true)
+	r.Sweep(o, true)
 	namespace, err := r.Client.CoreV1().Namespaces().Get(ctx, o.Name, metav1.GetOptions{})
 	if err != nil || namespace.UID != o.UID || slices.Contains(namespace.Spec.Finalizers, corev1.FinalizerKubernetes) {
 		return nil //nolint:nilerr // The next pass sees whether it is still there.

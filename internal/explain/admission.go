@@ -1,4 +1,4 @@
-package deletion
+package explain
 
 import (
 	"context"
@@ -57,7 +57,7 @@ func (e *explainer) refusesFinalize(ctx context.Context, o kube.Object, namespac
 // remover returns who removes a finalizer.
 func (e *explainer) remover(finalizer string) kube.Identity {
 	switch {
-	case isCollectors(finalizer):
+	case kube.IsCollectorFinalizer(finalizer):
 		return e.Collector
 	case finalizerControllers[finalizer] != "":
 		return e.Manager

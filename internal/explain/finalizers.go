@@ -1,4 +1,4 @@
-package deletion
+package explain
 
 import (
 	"context"
@@ -25,7 +25,7 @@ var finalizerControllers = map[string]string{
 	claimProtection:                            controllers.PVCProtection,
 	volumeProtection:                           controllers.PVProtection,
 	"kubernetes.io/vac-protection":             controllers.VACProtection,
-	"kubernetes.io/pv-controller":              "persistentvolume-binder-controller",
+	"kubernetes.io/pv-controller":              controllers.VolumeBinder,
 	"batch.kubernetes.io/job-tracking":         "job-controller",
 	"networking.k8s.io/service-cidr-finalizer": "service-cidr-controller",
 	"resource.kubernetes.io/delete-protection": "resourceclaim-controller",
@@ -40,7 +40,7 @@ func (e *explainer) explainTerminating(ctx context.Context, o kube.Object) {
 		e.refusesUpdate(ctx, e.remover(o.Finalizers[0]), o, "removing a finalizer", o.Finalizers[1:])
 	}
 	switch {
-	case isPod(o):
+	case o.IsPod():
 		e.explainPod(ctx, o)
 	case o.Kind.Is("namespaces"):
 		e.explainNamespace(ctx, o)
@@ -51,7 +51,7 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 	remains := fmt.Sprintf("finalizer %q remains", finalizer)
 	controller, builtIn := finalizerControllers[finalizer]
 	switch {
-	case isCollectors(finalizer):
+	case kube.IsCollectorFinalizer(finalizer):
 		e.explainDependents(ctx, o, finalizer, remains)
 	case finalizer == apiextensionsv1.CustomResourceCleanupFinalizer:
 		e.say(o, remains+" until all its objects are gone")
@@ -63,8 +63,8 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 		e.unlistable(ctx, "")
 	case !builtIn:
 		e.say(o, remains+"; is its controller running?")
-	case e.Trouble(controller) != "":
-		e.say(o, fmt.Sprintf("%s, and %s %s", remains, controller, e.Trouble(controller)))
+	case !e.Status(controller).Works():
+		e.say(o, fmt.Sprintf("%s, and %s %s", remains, controller, e.Status(controller)))
 	case finalizer == claimProtection && e.claimInUse(ctx, o):
 	case finalizer == volumeProtection && e.volumeBound(ctx, o):
 	default:
@@ -136,7 +136,7 @@ func (e *explainer) claimInUse(ctx context.Context, claim kube.Object) bool {
 				v.Ephemeral != nil && pod.Name+"-"+v.Name == claim.Name
 		})
 		if mounts && pod.Spec.NodeName != "" {
-			users, names = append(users, kube.Object{Kind: podKind(), ObjectMeta: pod.ObjectMeta}), append(names, "Pod "+pod.Name)
+			users, names = append(users, kube.Object{Kind: kube.PodKind(), ObjectMeta: pod.ObjectMeta}), append(names, "Pod "+pod.Name)
 		}
 	}
 	if len(users) > 0 {

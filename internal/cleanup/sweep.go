@@ -1,4 +1,4 @@
-package deletion
+package cleanup
 
 import (
 	"context"
@@ -26,9 +26,9 @@ const (
 
 // Sweep begins to empty and finalize a terminating namespace.
 func (f *Finisher) Sweep(namespace kube.Object, finishPods bool) {
-	f.backstop.saw(namespace.Name, time.Now())
+	f.timer.saw(namespace.Name, time.Now())
 	f.spawn(namespace.UID, finishPods, func(ctx context.Context) {
-		s := sweep{Cluster: f.cluster, backstop: &f.backstop, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
+		s := sweep{Finisher: f, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
 		// A failure may pass, and if it lasts WaitForDeletion explains it.
 		_ = kube.Poll(ctx, func() (bool, error) {
 			done, err := s.pass(ctx, f.finishesPodsOf(namespace))
@@ -39,8 +39,7 @@ func (f *Finisher) Sweep(namespace kube.Object, finishPods bool) {
 
 // A sweep is the work on one namespace.
 type sweep struct {
-	Cluster
-	backstop  *backstop
+	*Finisher
 	namespace kube.Object
 	began     time.Time
 
@@ -84,7 +83,7 @@ func (s *sweep) pass(ctx context.Context, finishPods bool) (bool, error) {
 	if len(listing.Objects) > 0 {
 		return false, s.delete(ctx, listing, finishPods)
 	}
-	if !settled || len(listing.Failed) > 0 || len(api.Unavailable) > 0 || s.backstop.busy(namespace.Name, time.Now()) {
+	if !settled || len(listing.Failed) > 0 || len(api.Unavailable) > 0 || s.timer.busy(namespace.Name, time.Now()) {
 		return false, nil
 	}
 	namespace.Spec.Finalizers = slices.DeleteFunc(namespace.Spec.Finalizers, func(name corev1.FinalizerName) bool { return name == corev1.FinalizerKubernetes })
@@ -97,15 +96,15 @@ func (s *sweep) pass(ctx context.Context, finishPods bool) (bool, error) {
 
 func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods bool) error {
 	objects := listing.Objects
-	if s.PodsFirst && slices.ContainsFunc(objects, isPod) {
-		objects = kube.Filter(objects, isPod)
+	if s.PodsFirst() && slices.ContainsFunc(objects, kube.Object.IsPod) {
+		objects = kube.Filter(objects, kube.Object.IsPod)
 	}
 	return kube.ForEach(objects, func(o kube.Object) error {
 		if finishPods && awaitsKubelet(o) {
 			return s.finishPod(ctx, o)
 		}
 		// Deleting again in the background drops the collector's finalizers, as upstream's pass does.
-		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, isCollectors) {
+		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, kube.IsCollectorFinalizer) {
 			return nil
 		}
 		err := s.Client.Delete(ctx, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})

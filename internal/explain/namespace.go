@@ -1,4 +1,4 @@
-package deletion
+package explain
 
 import (
 	"context"
@@ -30,14 +30,14 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 		return
 	}
 	before := len(e.causes)
-	if trouble := e.Trouble(controllers.Namespace); trouble != "" {
-		e.say(o, "the namespace controller "+trouble)
+	if status := e.Status(controllers.Namespace); !status.Works() {
+		e.say(o, "the namespace controller "+status.String())
 	}
 	e.unavailable(ctx)
 	e.unlistable(ctx, o.Name)
 
 	contents := e.list(ctx, o.Name).Objects
-	behindPods := e.PodsFirst && slices.ContainsFunc(contents, isPod)
+	behindPods := e.PodsFirst() && slices.ContainsFunc(contents, kube.Object.IsPod)
 	for _, content := range kube.Filter(contents, kube.Object.Terminating) {
 		e.explain(ctx, content)
 	}
@@ -51,7 +51,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 			asked[content.Kind] = true
 			e.refusesDelete(ctx, e.Manager, content)
 		}
-		if behindPods && !isPod(content) {
+		if behindPods && !content.IsPod() {
 			e.explainBehindPods(ctx, content)
 		}
 	}

@@ -1,4 +1,4 @@
-package deletion
+package cleanup
 
 import (
 	"slices"
@@ -17,11 +17,11 @@ const (
 	blindPass = time.Second
 )
 
-// A backstop tells when the real namespace controller may be at work on a name.
+// A controllerTimer tells when the real namespace controller may be at work on a name.
 // It empties a namespace by name, so if we finalized one in the middle of its
 // pass, it would go on to empty a successor. Its timer for a name even outlives
 // the namespace that set it.
-type backstop struct {
+type controllerTimer struct {
 	audit *audit.Log
 
 	mu    sync.Mutex
@@ -34,27 +34,27 @@ type wake struct {
 }
 
 // saw notes an event of a terminating namespace, which sets the controller's timer unless one is running.
-func (b *backstop) saw(namespace string, now time.Time) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.wakes = slices.DeleteFunc(b.wakes, func(w wake) bool { return now.Sub(w.at) > blindPass })
-	if !slices.ContainsFunc(b.wakes, func(w wake) bool { return w.namespace == namespace && w.at.Sub(now) > wakeMargin }) {
-		b.wakes = append(b.wakes, wake{namespace: namespace, at: now.Add(controllerDelay)})
+func (c *controllerTimer) saw(namespace string, now time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.wakes = slices.DeleteFunc(c.wakes, func(w wake) bool { return now.Sub(w.at) > blindPass })
+	if !slices.ContainsFunc(c.wakes, func(w wake) bool { return w.namespace == namespace && w.at.Sub(now) > wakeMargin }) {
+		c.wakes = append(c.wakes, wake{namespace: namespace, at: now.Add(controllerDelay)})
 	}
 }
 
 // busy reports whether a pass is under way or about to begin.
-func (b *backstop) busy(namespace string, now time.Time) bool {
+func (c *controllerTimer) busy(namespace string, now time.Time) bool {
 	after := blindPass
-	if b.audit != nil {
-		if b.audit.Sweeping(namespace) {
+	if c.audit != nil {
+		if c.audit.Sweeping(namespace) {
 			return true
 		}
 		after = wakeMargin
 	}
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	return slices.ContainsFunc(b.wakes, func(w wake) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return slices.ContainsFunc(c.wakes, func(w wake) bool {
 		return w.namespace == namespace && now.After(w.at.Add(-wakeMargin)) && now.Before(w.at.Add(after))
 	})
 }
