@@ -2,6 +2,7 @@ package audit
 
 import (
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -9,14 +10,14 @@ import (
 	"time"
 
 	"github.com/go-logr/logr"
-	"github.com/go-logr/logr/funcr"
 
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
 func TestLogFollowsHalfWrittenLinesAndRotation(t *testing.T) {
 	path := filepath.Join(t.TempDir(), "audit")
-	log, err := NewLog(path, NewRecord(logr.Discard()))
+	log, err := NewLog(path, NewRecord(logging.To(logr.Discard(), io.Discard)))
 	kit.Must(t, err)
 	defer log.Close()
 	write := func(text string) {
@@ -48,7 +49,7 @@ func TestLogFollowsHalfWrittenLinesAndRotation(t *testing.T) {
 
 func TestRecordIsBoundedForADeepCascade(t *testing.T) {
 	var logged kit.Buffer
-	record := NewRecord(funcr.New(func(_, args string) { fmt.Fprintln(&logged, args) }, funcr.Options{}))
+	record := NewRecord(logged.Logger())
 	record.budget.SetLimit(0)
 	const total = 50000
 	for i := range total {
@@ -65,7 +66,7 @@ func TestRecordIsBoundedForADeepCascade(t *testing.T) {
 
 func TestAReasonIsLoggedAgainAfterAPause(t *testing.T) {
 	var logged kit.Buffer
-	record := NewRecord(funcr.New(func(_, args string) { fmt.Fprintln(&logged, args) }, funcr.Options{}))
+	record := NewRecord(logged.Logger())
 	record.perReason.put("earlier", streak{count: logsPerReason, last: time.Now().Add(-2 * streakGap)})
 	record.Add(Action{Verb: Deleted, Reason: "earlier"})
 	kit.WantText(t, logged.String(), "earlier")

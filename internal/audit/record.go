@@ -6,11 +6,11 @@ import (
 	"sync"
 	"time"
 
-	"github.com/go-logr/logr"
 	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
 // What an Action did.
@@ -62,7 +62,7 @@ func (a Action) String() string {
 
 // A Record logs actions, and keeps the latest.
 type Record struct {
-	logger logr.Logger
+	logger *logging.Logger
 	budget *rate.Limiter
 
 	mu        sync.Mutex
@@ -79,7 +79,7 @@ type streak struct {
 }
 
 // NewRecord returns an empty Record.
-func NewRecord(logger logr.Logger) *Record {
+func NewRecord(logger *logging.Logger) *Record {
 	return &Record{logger: logger, budget: rate.NewLimiter(logsPerSecond, logBurst)}
 }
 

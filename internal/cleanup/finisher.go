@@ -6,7 +6,6 @@ import (
 	"context"
 	"sync"
 
-	"github.com/go-logr/logr"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
@@ -85,13 +84,12 @@ func (f *Finisher) finishesPodsOf(namespace kube.Object) bool {
 
 func (f *Finisher) watch(kind kube.Kind, terminating func(kube.Object)) {
 	source := f.Client.Metadata.Resource(kind.GroupVersionResource)
-	informer := kube.NewInformer(source, &metav1.PartialObjectMetadata{}, func(object *metav1.PartialObjectMetadata, gone bool) {
-		if o := (kube.Object{Kind: kind, ObjectMeta: object.ObjectMeta}); o.Terminating() && !gone {
-			terminating(o)
-		}
-	})
 	f.spawn(types.UID("watch "+kind.Resource), false, func(ctx context.Context) {
-		informer.RunWithContext(logr.NewContext(ctx, logr.Discard()))
+		kube.Follow(ctx, source, func(object *metav1.PartialObjectMetadata, gone bool) {
+			if o := (kube.Object{Kind: kind, ObjectMeta: object.ObjectMeta}); o.Terminating() && !gone {
+				terminating(o)
+			}
+		}, func(error) {})
 	})
 }
 

@@ -9,12 +9,10 @@ import (
 	"sync"
 	"time"
 
-	"github.com/go-logr/logr"
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client/config"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
-	logf "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
@@ -24,13 +22,14 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
 // auditPoll is how soon an action of the controllers is logged.
 const auditPoll = 25 * time.Millisecond
 
-func logger() logr.Logger { return logf.Log.WithName("kcmenv") }
+func logger() *logging.Logger { return logging.New() }
 
 // A Cluster is a started Environment.
 type Cluster struct {
@@ -190,7 +189,7 @@ func (c *Cluster) startOwn(ctx context.Context) error {
 }
 
 func (c *Cluster) startControllers(ctx context.Context, binary string, selection controllers.Selection) error {
-	options := kcm.Options{Binary: binary, Controllers: selection, Cluster: c.plane.facts(), Client: c.client, Guard: c.guard}
+	options := kcm.Options{Binary: binary, Controllers: selection, Server: c.plane.facts(), Client: c.client, Guard: c.guard}
 	if !selection.Empty() {
 		var err error
 		if options.Collector, err = c.plane.user(kube.CollectorUser, c.plane.collectorGroups()...); err != nil {

@@ -62,7 +62,7 @@ func (c *Controllers) StartAlone(ctx context.Context, managerSettings ManagerSet
 			err = errors.Join(err, release())
 		}
 	}()
-	if options.Binary, options.Cluster, err = findManager(ctx, settings, options.Client, config.Host); err != nil {
+	if options.Binary, options.Server, err = findManager(ctx, settings, options.Client, config.Host); err != nil {
 		return err
 	}
 	if options.Controllers, err = managerSettings.selectFor(ctx, options.Binary); err != nil {

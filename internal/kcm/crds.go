@@ -12,7 +12,6 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/client-go/tools/cache"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -84,32 +83,27 @@ func newCRDs() *crds {
 	return &crds{present: map[string]crd{}, removed: removals{}, warmed: map[crd]bool{}}
 }
 
-// informer calls changed when a kind comes, goes or changes its versions. It
-// acts on a CRD's creation, as its first object can be written before a watcher
-// hears that it is established.
-func (c *crds) informer(client *kube.Client, changed func(removed bool)) cache.Controller {
-	source := client.Extensions.ApiextensionsV1().CustomResourceDefinitions()
-	return kube.NewInformer(source, &apiextensionsv1.CustomResourceDefinition{}, func(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
-		now := summarize(definition)
-		c.mu.Lock()
-		before := c.present[now.name]
-		if gone {
-			delete(c.present, now.name)
-			delete(c.warmed, before)
-			for _, kind := range now.kinds() {
-				c.removed[kind] = time.Now()
-			}
-		} else {
-			c.present[now.name] = now
-			for _, kind := range now.kinds() {
-				delete(c.removed, kind)
-			}
+// observe reports whether a kind has come, gone or changed its versions. A new CRD
+// counts at once, because its first object can be written before a watcher hears
+// that it is established.
+func (c *crds) observe(definition *apiextensionsv1.CustomResourceDefinition, gone bool) bool {
+	now := summarize(definition)
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	before := c.present[now.name]
+	if gone {
+		delete(c.present, now.name)
+		delete(c.warmed, before)
+		for _, kind := range now.kinds() {
+			c.removed[kind] = time.Now()
 		}
-		c.mu.Unlock()
-		if gone || now != before {
-			changed(gone)
-		}
-	})
+		return true
+	}
+	c.present[now.name] = now
+	for _, kind := range now.kinds() {
+		delete(c.removed, kind)
+	}
+	return now != before
 }
 
 func (c *crds) snapshot() (present []crd, removed removals) {
@@ -121,10 +115,10 @@ func (c *crds) snapshot() (present []crd, removed removals) {
 
 // awaitDiscovery waits until discovery agrees with the CRDs, because a starting
 // collector asks only once in 30 s.
-func (c *crds) awaitDiscovery(ctx context.Context, client *kube.Client) (kube.API, error) {
-	var api kube.API
+func (c *crds) awaitDiscovery(ctx context.Context, client *kube.Client) (api kube.API) {
 	began := time.Now()
-	err := kube.Poll(ctx, func() (bool, error) {
+	// Only ctx can end the wait, and the caller looks at that.
+	_ = kube.Poll(ctx, func() (bool, error) {
 		present, removed := c.snapshot()
 		if len(present)+len(removed) == 0 {
 			return true, nil
@@ -137,7 +131,7 @@ func (c *crds) awaitDiscovery(ctx context.Context, client *kube.Client) (kube.AP
 		differs := slices.ContainsFunc(present, func(c crd) bool { return !c.agreesWith(api) })
 		return !lingers && !differs || time.Since(began) > discoveryPatience, nil
 	})
-	return api, err
+	return api
 }
 
 func (c crd) agreesWith(api kube.API) bool {

@@ -10,19 +10,19 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
-	"path/filepath"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/go-logr/logr"
 	"golang.org/x/sync/errgroup"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -30,7 +30,7 @@ import (
 type Options struct {
 	Binary      string
 	Controllers controllers.Selection
-	Cluster     flags.ServerFacts
+	Server      flags.ServerFacts
 	// Args, Out and Err are the caller's.
 	Args     *envtest.Arguments
 	Out, Err io.Writer
@@ -41,61 +41,124 @@ type Options struct {
 
 	Guard   *process.Guard
 	Timeout time.Duration
-	Logger  logr.Logger
+	Logger  *logging.Logger
 }
 
 // A Manager is the running controllers.
 type Manager struct {
 	options   Options
 	collector *collector
+	others    *program
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
-
-	mu        sync.Mutex
-	othersErr error
+	// started is set once a death is no longer for Start to report.
+	started atomic.Bool
 }
 
 // Start starts the controllers, and returns once they work.
-func Start(ctx context.Context, options Options) (*Manager, error) {
-	lifetime, stop := context.WithCancel(context.Background())
-	m := &Manager{options: options, stop: stop}
-	collector, others := options.Controllers.Split()
-
-	ctx, cancel := context.WithTimeoutCause(ctx, options.Timeout, fmt.Errorf(
-		"%w after %s; raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine", errNotReady, options.Timeout))
-	defer cancel()
-	group, ctx := errgroup.WithContext(ctx)
-	if !collector.Empty() {
-		group.Go(func() error { return m.startCollector(ctx, lifetime, collector, !others.Empty()) })
-	}
+func Start(ctx context.Context, o Options) (*Manager, error) {
+	collecting, others := o.Controllers.Split()
+	m := &Manager{options: o}
+	var err error
 	if !others.Empty() {
-		group.Go(func() error { return m.startOthers(ctx, lifetime, others) })
+		m.others, err = newProgram(o, "kube-controller-manager", others, o.Others)
 	}
-	if err := group.Wait(); err != nil {
+	if !collecting.Empty() && err == nil {
+		m.collector = &collector{crds: newCRDs()}
+		m.collector.program, err = newProgram(o, "kube-controller-manager-gc", collecting, o.Collector)
+	}
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, o.Timeout, fmt.Errorf(
+		"%w after %s; raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine", errNotReady, o.Timeout))
+	defer cancel()
+	if err := m.start(ctx); err != nil {
 		_ = m.Stop() // It could only repeat err.
 		return nil, err
 	}
+	m.started.Store(true)
 	return m, nil
 }
 
-// command prepares the process with the given name.
-func (m *Manager) command(name string, selection controllers.Selection, config *rest.Config, secondary bool) (process.Command, error) {
-	o := m.options
-	kubeconfig, err := kube.EncodeConfigs(map[string]*rest.Config{name: config}, name)
-	if err != nil {
-		return process.Command{}, err
+func (m *Manager) start(ctx context.Context) error {
+	lifetime, stop := context.WithCancel(context.Background())
+	m.stop = stop
+	listed := m.followCRDs(lifetime)
+	group, ctx := errgroup.WithContext(ctx)
+	if m.others != nil {
+		group.Go(func() error {
+			m.supervise(lifetime, m.others, m.others.runOthers, "namespaces and volume claims will not finish deleting")
+			if err := m.others.awaitStart(ctx); err != nil {
+				return err
+			}
+			return awaitSetUp(ctx, m.options.Client, m.others.selection, m.options.Logger)
+		})
 	}
-	path := filepath.Join(o.Guard.Dir(), name+".kubeconfig")
-	if err := os.WriteFile(path, kubeconfig, 0o600); err != nil {
-		return process.Command{}, err
+	if m.collector != nil {
+		group.Go(func() error {
+			if err := listed(ctx); err != nil {
+				return fmt.Errorf("list the CustomResourceDefinitions, which takes an administrator's config: %w", err)
+			}
+			m.supervise(lifetime, m.collector.program, m.collector.run, "no garbage will be collected")
+			// A suite serves its webhooks only after Start, so a stall is logged and no error.
+			if err := m.collector.awaitStart(ctx); !errors.As(err, &stallError{}) {
+				return err
+			}
+			return nil
+		})
 	}
-	// The collector restarts, perhaps after a test has changed the folder that
-	// the binary's path and the caller's flags are relative to.
-	dir, _ := os.Getwd()
-	log, err := o.Guard.NewLog(name)
-	args := flags.Manager{Controllers: selection, Server: o.Cluster, Kubeconfig: path, Dir: o.Guard.Dir(), Secondary: secondary}.Args(o.Args)
-	return process.Command{Path: o.Binary, Args: args, Dir: dir, Log: log, Out: o.Out, Err: o.Err}, err
+	return group.Wait()
+}
+
+// followCRDs tells the collector of new kinds, and returns a function that waits for
+// the first list. When the API server goes down it restarts both processes, because
+// they would otherwise back off for up to a minute after it is back.
+func (m *Manager) followCRDs(lifetime context.Context) (listed func(context.Context) error) {
+	first := make(chan error, 1)
+	source := m.options.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions()
+	m.background(func() {
+		kube.Follow(lifetime, source, func(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
+			if m.collector != nil && m.collector.crds.observe(definition, gone) {
+				m.collector.crdChanged(gone)
+			}
+		}, func(err error) {
+			if kube.Unreachable(err) {
+				for _, p := range m.programs() {
+					p.restart()
+				}
+			} else if (err == nil || kube.Refused(err)) && len(first) == 0 {
+				first <- err
+			}
+		})
+	})
+	return func(ctx context.Context) error {
+		select {
+		case err := <-first:
+			return err
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+func (m *Manager) programs() (programs []*program) {
+	if m.others != nil {
+		programs = append(programs, m.others)
+	}
+	if m.collector != nil {
+		programs = append(programs, m.collector.program)
+	}
+	return programs
+}
+
+func (m *Manager) supervise(lifetime context.Context, p *program, run func(context.Context) error, consequence string) {
+	m.background(func() {
+		if death := p.supervise(lifetime, run); death != nil && m.started.Load() {
+			m.options.Logger.Error(death, "kube-controller-manager has died; "+consequence)
+		}
+	})
 }
 
 func (m *Manager) background(run func()) {
@@ -106,68 +169,15 @@ func (m *Manager) background(run func()) {
 	}()
 }
 
-func (m *Manager) startOthers(ctx, lifetime context.Context, selection controllers.Selection) error {
-	command, err := m.command("kube-controller-manager", selection, m.options.Others, false)
-	if err != nil {
-		return err
-	}
-	p, err := m.options.Guard.Start(command)
-	if err != nil {
-		return err
-	}
-	if err = awaitControllers(ctx, p, selection); err == nil {
-		err = AwaitSetUp(ctx, m.options.Client, selection, m.options.Logger)
-	}
-	if err != nil {
-		p.Kill()
-		return err
-	}
-	m.background(func() {
-		select {
-		case <-lifetime.Done():
-		case <-p.Done():
-		}
-		if !p.Exited() {
-			p.Kill()
-			return
-		}
-		m.mu.Lock()
-		defer m.mu.Unlock()
-		m.othersErr = p.ExitError()
-		m.options.Logger.Error(m.othersErr, "kube-controller-manager has died; namespaces and volume claims will not finish deleting")
-	})
-	return nil
-}
-
-func (m *Manager) startCollector(ctx, lifetime context.Context, selection controllers.Selection, secondary bool) error {
-	command, err := m.command("kube-controller-manager-gc", selection, m.options.Collector, secondary)
-	if err != nil {
-		return err
-	}
-	c := newCollector(m.options, selection, command)
-	m.collector = c
-	informer := c.crds.informer(m.options.Client, c.crdChanged)
-	m.background(func() { informer.RunWithContext(logr.NewContext(lifetime, logr.Discard())) })
-	if kube.Poll(ctx, func() (bool, error) { return informer.HasSynced(), nil }) != nil {
-		return fmt.Errorf("list the CustomResourceDefinitions, which takes an administrator's config: %w", context.Cause(ctx))
-	}
-	m.background(func() { c.supervise(lifetime) })
-	// A suite serves its webhooks only after Start, so a stall is logged and no error.
-	if err := c.await(ctx); !errors.As(err, &stallError{}) {
-		return err
-	}
-	return nil
-}
-
 // Stop ends the processes. It reports one that had died by itself.
 func (m *Manager) Stop() error {
 	m.stop()
 	m.running.Wait()
-	err := m.othersErr
-	if m.collector != nil {
-		err = errors.Join(err, m.collector.death)
+	var deaths []error
+	for _, p := range m.programs() {
+		deaths = append(deaths, p.death)
 	}
-	return err
+	return errors.Join(deaths...)
 }
 
 var errNoCollector = errors.New("the garbage collector is not among the controllers; add +gc to KCM_CONTROLLERS")
@@ -188,18 +198,18 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, m.options.Timeout)
 	defer cancel()
 	m.collector.resume()
-	return m.collector.await(ctx)
+	if err := m.collector.awaitReady(ctx); err != nil {
+		return fmt.Errorf("wait for the garbage collector: %w", err)
+	}
+	return nil
 }
 
-// Status tells what a selected controller is doing.
+// Status tells what a controller is doing.
 func (m *Manager) Status(controller string) controllers.Status {
-	if controller == controllers.GarbageCollector && m.collector != nil {
-		return m.collector.status()
+	for _, p := range m.programs() {
+		if p.selection.Has(controller) {
+			return p.status()
+		}
 	}
-	m.mu.Lock()
-	defer m.mu.Unlock()
-	if m.othersErr != nil {
-		return controllers.Status{State: controllers.Dead, Cause: m.othersErr}
-	}
-	return controllers.Status{}
+	return controllers.Status{Controller: controller, State: controllers.Off}
 }

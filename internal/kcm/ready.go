@@ -11,6 +11,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -24,6 +25,7 @@ const (
 	// quietSpell is how long a process that awaits no cache must have been
 	// silent to count as ready. Some controllers log nothing that tells.
 	quietSpell = time.Second
+	logPoll    = 5 * time.Millisecond
 )
 
 var (
@@ -33,53 +35,41 @@ var (
 	missingAPI = regexp.MustCompile(`failed to list \*(\S+): the server could not find the requested resource`)
 )
 
-// awaitLog waits until ready accepts the process's output.
-func awaitLog(ctx context.Context, p *process.Process, ready func(output string) (bool, error)) error {
-	const interval = 5 * time.Millisecond
+// awaitLog gives ready the lines that the process has logged since the last call, until it accepts them.
+func awaitLog(ctx context.Context, p *process.Process, ready func(lines string) (bool, error)) error {
 	for {
-		if p.Exited() {
-			return p.ExitError()
-		}
-		if ok, err := ready(p.Output()); ok || err != nil {
+		if ok, err := ready(p.NewLines()); ok || err != nil {
 			return err
 		}
-		select {
-		case <-ctx.Done():
-			return notReady(ctx, p.Output())
-		case <-p.Done():
-		case <-time.After(interval):
+		if !kube.Sleep(ctx, logPoll) {
+			return ctx.Err()
 		}
 	}
-}
-
-func notReady(ctx context.Context, output string) error {
-	if cause := context.Cause(ctx); !errors.Is(cause, errNotReady) {
-		return cause
-	}
-	return fmt.Errorf("kube-controller-manager is %w%s", context.Cause(ctx), process.Excerpt(output))
 }
 
 // awaitControllers waits for the controllers other than the garbage collector.
 func awaitControllers(ctx context.Context, p *process.Process, selection controllers.Selection) error {
-	seen, changed := 0, time.Now()
-	return awaitLog(ctx, p, func(output string) (bool, error) {
-		if len(output) != seen || seen == 0 {
-			seen, changed = len(output), time.Now()
+	// Informers start once every controller is built, except the token
+	// controller's. So any other synced cache means that all skips are logged.
+	early := 0
+	if selection.Has(controllers.ServiceAccountToken) {
+		early = 1
+	}
+	var awaited, synced int
+	var lastLine time.Time
+	return awaitLog(ctx, p, func(lines string) (bool, error) {
+		if lines != "" {
+			lastLine = time.Now()
 		}
-		if err := skippedError(output, selection); err != nil {
+		if err := skippedError(lines, selection); err != nil {
 			return false, err
 		}
-		if match := missingAPI.FindStringSubmatch(output); match != nil {
+		if match := missingAPI.FindStringSubmatch(lines); match != nil {
 			return true, missingAPIError(match[1], selection)
 		}
-		// Informers start once every controller is built, except the token
-		// controller's. So any other synced cache means that all skips are logged.
-		early := 0
-		if selection.Has(controllers.ServiceAccountToken) {
-			early = 1
-		}
-		synced := strings.Count(output, cachesSynced)
-		return synced >= strings.Count(output, cachesAwaited) && (synced > early || time.Since(changed) > quietSpell), nil
+		awaited, synced = awaited+strings.Count(lines, cachesAwaited), synced+strings.Count(lines, cachesSynced)
+		quiet := !lastLine.IsZero() && time.Since(lastLine) > quietSpell
+		return synced >= awaited && (synced > early || quiet), nil
 	})
 }
 
@@ -112,14 +102,4 @@ func missingAPIError(goType string, selection controllers.Selection) error {
 	}
 	return fmt.Errorf("%s: the API server does not serve %s, which a controller needs; turn it on with the API server's --runtime-config",
 		strings.Join(suspects, ", "), goType)
-}
-
-// sleep reports whether the whole pause passed.
-func sleep(ctx context.Context, pause time.Duration) bool {
-	select {
-	case <-ctx.Done():
-		return false
-	case <-time.After(pause):
-		return true
-	}
 }

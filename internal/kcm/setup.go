@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/go-logr/logr"
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -14,6 +13,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
@@ -28,8 +28,8 @@ type bootstrapObject struct {
 	dryRun  func(context.Context) error
 }
 
-// AwaitSetUp waits for what the controllers set up when they start.
-func AwaitSetUp(ctx context.Context, client *kube.Client, selection controllers.Selection, logger logr.Logger) error {
+// awaitSetUp waits for what the controllers set up when they start.
+func awaitSetUp(ctx context.Context, client *kube.Client, selection controllers.Selection, logger *logging.Logger) error {
 	var objects []bootstrapObject
 	if selection.Has(controllers.ClusterRoleAggregation) {
 		objects = append(objects, aggregatedRoles(ctx, client))
@@ -51,12 +51,12 @@ func AwaitSetUp(ctx context.Context, client *kube.Client, selection controllers.
 }
 
 // AwaitNamespace waits for what the running controllers put into a new namespace.
-func AwaitNamespace(ctx context.Context, client *kube.Client, runs func(controller string) bool, namespace string, logger logr.Logger) error {
+func AwaitNamespace(ctx context.Context, client *kube.Client, runs func(controller string) bool, namespace string, logger *logging.Logger) error {
 	return awaitObjects(ctx, namespaceObjects(ctx, client, runs, namespace), logger)
 }
 
 // awaitObjects waits side by side, so that a webhook that hangs costs its time only once.
-func awaitObjects(ctx context.Context, objects []bootstrapObject, logger logr.Logger) error {
+func awaitObjects(ctx context.Context, objects []bootstrapObject, logger *logging.Logger) error {
 	var group errgroup.Group
 	for _, p := range objects {
 		group.Go(func() error { return p.await(ctx, logger) })
@@ -64,7 +64,7 @@ func awaitObjects(ctx context.Context, objects []bootstrapObject, logger logr.Lo
 	return group.Wait()
 }
 
-func (p bootstrapObject) await(ctx context.Context, logger logr.Logger) error {
+func (p bootstrapObject) await(ctx context.Context, logger *logging.Logger) error {
 	began := time.Now()
 	err := kube.Poll(ctx, func() (bool, error) {
 		if present, err := p.present(); present || err != nil || time.Since(began) < admissionSuspicion {

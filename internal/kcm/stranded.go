@@ -25,7 +25,7 @@ func (c *collector) collectStranded(ctx context.Context) {
 	if len(removed) == 0 {
 		return
 	}
-	client, err := kube.NewClient(c.options.Collector)
+	client, err := kube.NewClient(c.Collector)
 	if err != nil {
 		return // The process has just been started from the same config.
 	}
@@ -40,9 +40,9 @@ func (c *collector) collectStranded(ctx context.Context) {
 		}
 		// A conflict is routine, and one more try settles it.
 		if pause == 2*firstRetry {
-			c.options.Logger.Error(err, "cannot collect the children of a deleted CRD's objects; still trying")
+			c.Logger.Error(err, "cannot collect the children of a deleted CRD's objects; still trying")
 		}
-		if !sleep(ctx, pause) {
+		if !kube.Sleep(ctx, pause) {
 			return
 		}
 	}

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/client-go/dynamic"
 	"k8s.io/client-go/kubernetes"
@@ -71,6 +72,21 @@ func NewClient(config *rest.Config) (*Client, error) {
 
 // Close closes the connections, and so ends their goroutines.
 func (c *Client) Close() { c.dialer.CloseAll() }
+
+// Healthy reports whether the API server and its etcd work, as far as this user may know.
+func (c *Client) Healthy(ctx context.Context) bool {
+	err := c.Discovery().RESTClient().Get().AbsPath("/healthz").Do(ctx).Error()
+	return err == nil || Refused(err)
+}
+
+// Unreachable reports whether a request failed with no answer from the API server.
+func Unreachable(err error) bool {
+	var answer apierrors.APIStatus
+	return err != nil && !errors.As(err, &answer)
+}
+
+// Refused reports whether a request failed because of who made it.
+func Refused(err error) bool { return apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) }
 
 // RoundTripperFunc is a function that serves as an http.RoundTripper.
 type RoundTripperFunc func(*http.Request) (*http.Response, error)

@@ -3,11 +3,6 @@ package kube
 import (
 	"context"
 	"time"
-
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/watch"
-	"k8s.io/client-go/tools/cache"
 )
 
 const (
@@ -28,10 +23,8 @@ func Poll(ctx context.Context, done func() (bool, error)) error {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		select {
-		case <-ctx.Done():
+		if !Sleep(ctx, min(firstPause+time.Since(began)/pauseShare, longestPause)) {
 			return ctx.Err()
-		case <-time.After(min(firstPause+time.Since(began)/pauseShare, longestPause)):
 		}
 	}
 }
@@ -44,38 +37,12 @@ func WithDefaultTimeout(ctx context.Context, timeout time.Duration) (context.Con
 	return context.WithTimeout(ctx, timeout)
 }
 
-// A ListWatcher is a typed or metadata client of one resource.
-type ListWatcher[L runtime.Object] interface {
-	List(context.Context, metav1.ListOptions) (L, error)
-	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
-}
-
-// NewInformer returns an informer, to be run, that calls changed with each
-// object's new state, and with its last one once it is gone.
-func NewInformer[T, L runtime.Object](source ListWatcher[L], example T, changed func(object T, gone bool)) cache.Controller {
-	notify := func(gone bool) func(any) {
-		return func(object any) {
-			if tombstone, ok := object.(cache.DeletedFinalStateUnknown); ok {
-				object = tombstone.Obj
-			}
-			if typed, ok := object.(T); ok {
-				changed(typed, gone)
-			}
-		}
+// Sleep reports whether the whole pause passed before ctx ended.
+func Sleep(ctx context.Context, pause time.Duration) bool {
+	select {
+	case <-ctx.Done():
+		return false
+	case <-time.After(pause):
+		return true
 	}
-	_, informer := cache.NewInformerWithOptions(cache.InformerOptions{
-		ListerWatcher: &cache.ListWatch{
-			ListWithContextFunc: func(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-				return source.List(ctx, options)
-			},
-			WatchFuncWithContext: source.Watch,
-		},
-		ObjectType: example,
-		Handler: cache.ResourceEventHandlerFuncs{
-			AddFunc:    notify(false),
-			UpdateFunc: func(_, object any) { notify(false)(object) },
-			DeleteFunc: notify(true),
-		},
-	})
-	return informer
 }

@@ -3,6 +3,7 @@
 package process
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"os"
@@ -18,6 +19,12 @@ import (
 func family(t *testing.T) (dir, program string) {
 	dir = filepath.Join(t.TempDir(), `it's "a" $dir`)
 	return dir, kit.WriteFile(t, filepath.Join(dir, "program"), "#!/bin/sh\n(echo started; sleep 600; :) &\nwait\n")
+}
+
+func kill(p *Process) {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	_ = p.WaitOrKill(ctx)
 }
 
 func awaitStarted(t *testing.T, log *Log) {
@@ -38,7 +45,7 @@ func TestClosingEndsChildrenAndRemovesFolders(t *testing.T) {
 	guard.Adopt(bystander + "\nsuffix")
 
 	kit.Must(t, errors.Join(guard.Close(), guard.Close()))
-	<-p.Done()
+	kit.WantError(t, p.WaitOrKill(t.Context()), "program exited (signal: killed)")
 	kit.Eventually(t, func() error {
 		return errors.Join(kit.Leftovers(t, tmp), kit.Unless(len(kit.Processes(t, dir)) == 0, "the program's child runs on"))
 	})
@@ -56,7 +63,7 @@ func TestClosingEndsChildrenWhoseFolderIsAlreadyGone(t *testing.T) {
 	kit.Must(t, err)
 	started, err := guard.Start(Command{Path: program, Log: log})
 	kit.Must(t, err)
-	defer started.Kill()
+	defer kill(started)
 	wrapped := exec.Command(guard.Wrap(program, log, WrapOptions{}).Path)
 	wrapped.Stdout, wrapped.SysProcAttr = log.Tee(nil), ownProcessGroup()
 	kit.Must(t, wrapped.Start())
@@ -124,7 +131,7 @@ func TestWithoutAShellItRunsUnguardedAndSaysSo(t *testing.T) {
 	p, err := guard.Start(Command{Path: program, Log: log})
 	kit.Must(t, err)
 	awaitStarted(t, log)
-	p.Kill()
+	kill(p)
 	kit.Must(t, errors.Join(guard.Close(), kit.Leftovers(t, tmp)))
 	kit.Eventually(t, func() error { return kit.Unless(len(kit.Processes(t, dir)) == 0, "the program's child runs on") })
 }

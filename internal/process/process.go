@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"os/exec"
+	"strings"
 	"time"
 )
 
@@ -26,10 +27,11 @@ type Command struct {
 
 // A Process is a started Command.
 type Process struct {
-	cmd    *exec.Cmd
-	log    *Log
-	offset int64
-	done   chan struct{}
+	cmd  *exec.Cmd
+	log  *Log
+	done chan struct{}
+	// offset is where its output begins in the log, and seen is how much of that NewLines has returned.
+	offset, seen int64
 }
 
 // Start starts a process, in a group of its own, under the Guard.
@@ -63,47 +65,42 @@ func (g *Guard) Run(ctx context.Context, c Command) error {
 	if err != nil {
 		return err
 	}
-	select {
-	case <-ctx.Done():
-		p.Kill()
+	if err = p.WaitOrKill(ctx); err == nil {
 		return context.Cause(ctx)
-	case <-p.done:
+	} else if p.cmd.ProcessState.Success() {
+		return nil
 	}
-	if !p.cmd.ProcessState.Success() {
-		return p.ExitError()
-	}
-	return nil
+	return err
 }
 
-// Done is closed once the process has exited.
-func (p *Process) Done() <-chan struct{} { return p.done }
-
-// Exited reports whether Done is closed.
-func (p *Process) Exited() bool {
+// WaitOrKill returns an ExitError if the process exits by itself. If ctx ends
+// first, it kills the process and its children, waits for that, and returns nil.
+func (p *Process) WaitOrKill(ctx context.Context) error {
 	select {
 	case <-p.done:
-		return true
+	case <-ctx.Done():
+	}
+	select {
+	case <-p.done:
+		return ExitError{name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.readFrom(p.offset))}
 	default:
-		return false
-	}
-}
-
-// Kill ends the process and its children, and waits for it.
-func (p *Process) Kill() {
-	if !p.Exited() {
 		_ = killGroup(p.cmd.Process) // It fails only if the process has just exited.
+		<-p.done
+		return nil
 	}
-	<-p.done
 }
 
-// Output returns what this process has logged so far.
-func (p *Process) Output() string { return p.log.readFrom(p.offset) }
-
-// ExitError describes how a process that has exited ended.
-func (p *Process) ExitError() error {
-	return exitError(p.log.name, p.cmd.ProcessState.String(), p.Output())
+// NewLines returns the whole lines that the process has logged since the last call.
+func (p *Process) NewLines() string {
+	text := p.log.readFrom(p.offset + p.seen)
+	text = text[:strings.LastIndexByte(text, '\n')+1]
+	p.seen += int64(len(text))
+	return text
 }
 
-func exitError(name, status, output string) error {
-	return fmt.Errorf("%s exited (%s)%s", name, status, Excerpt(output))
+// An ExitError is the end of a process that nobody had asked to stop.
+type ExitError struct{ name, status, excerpt string }
+
+func (e ExitError) Error() string {
+	return fmt.Sprintf("%s exited (%s)%s", e.name, e.status, e.excerpt)
 }

@@ -136,5 +136,5 @@ func (w *Wrapper) TakeExitError() error {
 	if n, _ := strconv.Atoi(code); n > signalExitBase && n <= signalExitBase+lastSignal {
 		status = "signal: " + syscall.Signal(n-signalExitBase).String()
 	}
-	return exitError(w.Log.name, status, w.Log.Text())
+	return ExitError{name: w.Log.name, status: status, excerpt: Excerpt(w.Log.Text())}
 }

@@ -8,6 +8,10 @@ import (
 	"strings"
 	"sync"
 	"testing"
+
+	"github.com/go-logr/logr/funcr"
+
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
 // Processes returns the command line, by id, of each live process that mentions
@@ -57,6 +61,11 @@ func (b *Buffer) String() string {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.buffer.String()
+}
+
+// Logger returns a logger that writes both its messages and its warnings to b.
+func (b *Buffer) Logger() *logging.Logger {
+	return logging.To(funcr.New(func(_, args string) { fmt.Fprintln(b, args) }, funcr.Options{}), b)
 }
 
 // AwaitLine waits for a line that contains all of parts, and returns it.

@@ -1,0 +1,57 @@
+// Package logging writes kcmenv's messages to controller-runtime's logger.
+package logging
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"sync"
+
+	"github.com/go-logr/logr"
+	logf "sigs.k8s.io/controller-runtime/pkg/log"
+)
+
+// A Logger survives a logger that panics. One that belongs to a test does so
+// once that test has ended, and plain envtest would not have written to it.
+type Logger struct {
+	to     logr.Logger
+	stderr io.Writer
+	broken sync.Once
+}
+
+// New returns a Logger that writes to controller-runtime's.
+func New() *Logger { return To(logf.Log.WithName("kcmenv"), os.Stderr) }
+
+// To returns a Logger that writes to the given destinations.
+func To(logger logr.Logger, stderr io.Writer) *Logger { return &Logger{to: logger, stderr: stderr} }
+
+// Info logs a message. The details are keys and values in turn.
+func (l *Logger) Info(message string, details ...string) {
+	defer l.survive()
+	keysAndValues := make([]any, len(details))
+	for i, detail := range details {
+		keysAndValues[i] = detail
+	}
+	l.to.Info(message, keysAndValues...)
+}
+
+// Error logs a failure.
+func (l *Logger) Error(err error, message string) {
+	defer l.survive()
+	l.to.Error(err, message)
+}
+
+// Warn also writes to standard error, because many suites set no logger.
+func (l *Logger) Warn(reason error, message string) {
+	l.Info(message, "reason", reason.Error())
+	fmt.Fprintf(l.stderr, "kcmenv: %s: %v\n", message, reason)
+}
+
+func (l *Logger) survive() {
+	if recover() != nil {
+		l.broken.Do(func() {
+			fmt.Fprintln(l.stderr, "kcmenv: the logger given to SetLogger has failed, so messages are lost. "+
+				"A logger from testr.New(t) works only until that test ends; set one that lasts, in TestMain")
+		})
+	}
+}
