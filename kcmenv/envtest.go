@@ -5,6 +5,8 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/manifest"
 )
 
 type (
@@ -60,21 +62,34 @@ func CreateCRDs(config *rest.Config, crds []*apiextensionsv1.CustomResourceDefin
 	return envtest.CreateCRDs(config, crds)
 }
 
-// InstallCRDs calls [envtest.InstallCRDs].
+// InstallCRDs is [envtest.InstallCRDs], with the files read as by [ReadCRDFiles].
 func InstallCRDs(config *rest.Config, options CRDInstallOptions) ([]*apiextensionsv1.CustomResourceDefinition, error) {
+	if err := ReadCRDFiles(&options); err != nil {
+		return nil, err
+	}
+	options.Paths = nil
 	return envtest.InstallCRDs(config, options)
 }
 
-// ReadCRDFiles calls [envtest.ReadCRDFiles].
-func ReadCRDFiles(options *CRDInstallOptions) error { return envtest.ReadCRDFiles(options) }
+// ReadCRDFiles adds the CRDs in options.Paths to options.CRDs, as [envtest.ReadCRDFiles]
+// does. Where that would read only part of a file, it reads all or names the file in an error.
+func ReadCRDFiles(options *CRDInstallOptions) error {
+	crds, err := manifest.CRDs(options.Paths, options.ErrorIfPathMissing)
+	options.CRDs = append(options.CRDs, crds...)
+	return err
+}
 
 // SetupEnvtestDefaultBinaryAssetsDirectory calls [envtest.SetupEnvtestDefaultBinaryAssetsDirectory].
 func SetupEnvtestDefaultBinaryAssetsDirectory() (string, error) {
 	return envtest.SetupEnvtestDefaultBinaryAssetsDirectory()
 }
 
-// UninstallCRDs calls [envtest.UninstallCRDs].
+// UninstallCRDs is [envtest.UninstallCRDs], with the files read as by [ReadCRDFiles].
 func UninstallCRDs(config *rest.Config, options CRDInstallOptions) error {
+	if err := ReadCRDFiles(&options); err != nil {
+		return err
+	}
+	options.Paths = nil
 	return envtest.UninstallCRDs(config, options)
 }
 

@@ -16,6 +16,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/manifest"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -52,13 +53,10 @@ func (f *clusterFlags) check() error {
 		return err
 	}
 	for _, path := range f.crds {
-		options := kcmenv.CRDInstallOptions{Paths: []string{path}, ErrorIfPathMissing: true}
-		if _, err := os.Stat(path); err != nil {
+		if crds, err := manifest.CRDs([]string{path}, true); err != nil {
 			return fmt.Errorf("--crds: %w", err)
-		} else if err := kcmenv.ReadCRDFiles(&options); err != nil {
-			return fmt.Errorf("--crds %s: %w", path, err)
-		} else if len(options.CRDs) == 0 {
-			return fmt.Errorf("--crds %s: found no CustomResourceDefinition there; sub-folders are not read", path)
+		} else if len(crds) == 0 {
+			return fmt.Errorf("--crds %s: found no CustomResourceDefinition there; only .yaml, .yml and .json files are read, and no sub-folders", path)
 		}
 	}
 	if f.logsDir != "" {

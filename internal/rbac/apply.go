@@ -22,11 +22,12 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // settle fills in the namespace where kustomize or helm would have, and drops
 // what an export from another cluster carries.
-func (m manifest) settle(namespace string) {
+func (m resource) settle(namespace string) {
 	switch m.object.(type) {
 	case *corev1.ServiceAccount, *rbacv1.Role, *rbacv1.RoleBinding:
 		m.object.SetNamespace(cmp.Or(m.object.GetNamespace(), namespace))
@@ -54,7 +55,7 @@ func (m manifest) settle(namespace string) {
 }
 
 // binding returns one with no subjects for any other kind.
-func (m manifest) binding() binding {
+func (m resource) binding() binding {
 	switch o := m.object.(type) {
 	case *rbacv1.RoleBinding:
 		return binding{namespace: o.Namespace, subjects: o.Subjects, role: o.RoleRef}
@@ -66,7 +67,7 @@ func (m manifest) binding() binding {
 }
 
 // check finds what would fail, or grant nothing, before anything is applied.
-func (r Request) check(ctx context.Context, manifests []manifest) error {
+func (r Request) check(ctx context.Context, manifests []resource) error {
 	others, bound := sets.New[string](), false
 	for _, m := range manifests {
 		if err := r.dryRun(ctx, m); err != nil {
@@ -74,7 +75,7 @@ func (r Request) check(ctx context.Context, manifests []manifest) error {
 		}
 		b := m.binding()
 		for _, subject := range b.subjects {
-			others.Insert(subject.Kind + " " + kube.QualifiedName(subject.Namespace, subject.Name))
+			others.Insert(printable.Name(subject.Kind) + " " + kube.QualifiedName(subject.Namespace, subject.Name))
 		}
 		if b.binds(r.Account) {
 			bound = true
@@ -93,8 +94,8 @@ func (r Request) check(ctx context.Context, manifests []manifest) error {
 	}
 }
 
-func (r Request) checkRole(ctx context.Context, b binding, manifests []manifest) error {
-	i := slices.IndexFunc(manifests, func(m manifest) bool {
+func (r Request) checkRole(ctx context.Context, b binding, manifests []resource) error {
+	i := slices.IndexFunc(manifests, func(m resource) bool {
 		return m.object.GetObjectKind().GroupVersionKind().Kind == b.role.Kind && m.object.GetName() == b.role.Name &&
 			(b.role.Kind == "ClusterRole" || m.object.GetNamespace() == b.namespace)
 	})
@@ -117,9 +118,9 @@ func (r Request) checkRole(ctx context.Context, b binding, manifests []manifest)
 	return err
 }
 
-func (r Request) resource(object client.Object) dynamic.ResourceInterface {
-	resource, _ := meta.UnsafeGuessKindToResource(object.GetObjectKind().GroupVersionKind())
-	return r.Client.Dynamic.Resource(resource).Namespace(object.GetNamespace())
+func (r Request) clientOf(object client.Object) dynamic.ResourceInterface {
+	plural, _ := meta.UnsafeGuessKindToResource(object.GetObjectKind().GroupVersionKind())
+	return r.Client.Dynamic.Resource(plural).Namespace(object.GetNamespace())
 }
 
 func (r Request) patch(ctx context.Context, object client.Object, dryRun []string) error {
@@ -128,7 +129,7 @@ func (r Request) patch(ctx context.Context, object client.Object, dryRun []strin
 		return err
 	}
 	options := metav1.PatchOptions{FieldManager: "kcmenv", Force: ptr.To(true), DryRun: dryRun}
-	_, err = r.resource(object).Patch(ctx, object.GetName(), types.ApplyPatchType, body, options)
+	_, err = r.clientOf(object).Patch(ctx, object.GetName(), types.ApplyPatchType, body, options)
 	return err
 }
 
@@ -142,7 +143,7 @@ func changesRole(err error) bool {
 	return len(causes) == 1 && causes[0].Field == "roleRef"
 }
 
-func (r Request) dryRun(ctx context.Context, m manifest) error {
+func (r Request) dryRun(ctx context.Context, m resource) error {
 	namespace := m.object.GetNamespace()
 	if problems := validation.ValidateNamespaceName(namespace, false); namespace != "" && len(problems) > 0 {
 		return fmt.Errorf("namespace %q: %s", namespace, strings.Join(problems, "; "))
@@ -160,7 +161,7 @@ func (r Request) dryRun(ctx context.Context, m manifest) error {
 	return err
 }
 
-func (r Request) apply(ctx context.Context, m manifest) error {
+func (r Request) apply(ctx context.Context, m resource) error {
 	if namespace := m.object.GetNamespace(); namespace != "" {
 		if err := r.Client.EnsureNamespace(ctx, namespace); err != nil {
 			return err
@@ -170,7 +171,7 @@ func (r Request) apply(ctx context.Context, m manifest) error {
 	if !changesRole(err) {
 		return err
 	}
-	if err := r.resource(m.object).Delete(ctx, m.object.GetName(), metav1.DeleteOptions{}); err != nil {
+	if err := r.clientOf(m.object).Delete(ctx, m.object.GetName(), metav1.DeleteOptions{}); err != nil {
 		return err
 	}
 	return r.patch(ctx, m.object, nil)

@@ -2,9 +2,6 @@
 package rbac
 
 import (
-	"bufio"
-	"bytes"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
@@ -13,33 +10,33 @@ import (
 	"slices"
 	"strings"
 
-	"golang.org/x/text/encoding/unicode"
-	"golang.org/x/text/transform"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	strictjson "sigs.k8s.io/json"
 	"sigs.k8s.io/yaml"
+
+	"github.com/kcmenv/envtest-kcm/internal/manifest"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-const maxManifestSize = 32 << 20
-
-// A manifest is one account, role or binding, and where it was read.
-type manifest struct {
+// A resource is one account, role or binding, and where it was read.
+type resource struct {
 	object client.Object
 	origin string
 }
 
-// readManifests reads files, and the manifests directly in folders. Like
-// kubectl, it does not descend: a sub-folder may hold another set of grants.
-func readManifests(paths []string) ([]manifest, error) {
-	var manifests []manifest
+// readManifests reads files, and the manifests directly in folders.
+func readManifests(paths []string) ([]resource, error) {
+	var resources []resource
 	for _, path := range paths {
-		files, err := manifestFiles(path)
+		files, err := manifest.Files(path)
 		if err != nil {
-			return nil, err
+			return nil, fmt.Errorf("%w; give the path of a manifest file or folder, absolute or relative to the test's package", err)
+		}
+		files = slices.DeleteFunc(files, func(file string) bool { return file != path && strings.HasPrefix(filepath.Base(file), ".") })
+		if len(files) == 0 {
+			return nil, fmt.Errorf("%s holds no .yaml, .yml or .json file; sub-folders are not read", path)
 		}
 		for _, file := range files {
 			content, err := readFile(file)
@@ -50,35 +47,10 @@ func readManifests(paths []string) ([]manifest, error) {
 			if err != nil {
 				return nil, err
 			}
-			manifests = append(manifests, found...)
+			resources = append(resources, found...)
 		}
 	}
-	return manifests, nil
-}
-
-func manifestFiles(path string) ([]string, error) {
-	info, err := os.Stat(path)
-	if err != nil {
-		return nil, fmt.Errorf("%w; give the path of a manifest file or folder, absolute or relative to the test's package", err)
-	} else if !info.IsDir() {
-		return []string{path}, nil
-	}
-	entries, err := os.ReadDir(path)
-	if err != nil {
-		return nil, err
-	}
-	var files []string
-	for _, entry := range entries {
-		// Editors and macOS leave hidden files with a manifest's extension.
-		hidden := strings.HasPrefix(entry.Name(), ".")
-		if !hidden && !entry.IsDir() && slices.Contains([]string{".yaml", ".yml", ".json"}, strings.ToLower(filepath.Ext(entry.Name()))) {
-			files = append(files, filepath.Join(path, entry.Name()))
-		}
-	}
-	if len(files) == 0 {
-		return nil, fmt.Errorf("%s holds no .yaml, .yml or .json file; sub-folders are not read", path)
-	}
-	return files, nil
+	return resources, nil
 }
 
 func readFile(path string) ([]byte, error) {
@@ -87,111 +59,23 @@ func readFile(path string) ([]byte, error) {
 		return nil, err
 	}
 	defer file.Close()
-	content, err := io.ReadAll(io.LimitReader(file, maxManifestSize+1))
-	if len(content) > maxManifestSize {
-		return nil, fmt.Errorf("%s is larger than the limit of %d MiB; pass a file with only the RBAC objects", path, maxManifestSize>>20)
+	content, err := io.ReadAll(io.LimitReader(file, manifest.MaxSize+1))
+	if len(content) > manifest.MaxSize {
+		return nil, fmt.Errorf("%s is larger than the limit of %d MiB; pass a file with only the RBAC objects", path, manifest.MaxSize>>20)
 	}
 	return content, err
 }
 
-func parseManifests(name string, content []byte) ([]manifest, error) {
-	content, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), content)
-	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
-	}
-	// YAML takes a lone CR for a line break, but the splitter of documents does not.
-	content = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(content)))
-	var manifests []manifest
-	next := documents(content)
-	for number := 1; ; number++ {
-		origin := fmt.Sprintf("%s, document %d", name, number)
-		document, err := next()
-		if errors.Is(err, io.EOF) {
-			return manifests, nil
-		}
-		var objects []client.Object
-		if err == nil {
-			objects, err = decode(document, metav1.TypeMeta{})
-		}
-		if err != nil {
-			return nil, fmt.Errorf("%s: %w", origin, err)
-		}
-		for _, object := range objects {
-			manifests = append(manifests, manifest{object: object, origin: origin})
+func parseManifests(name string, content []byte) (resources []resource, err error) {
+	objects, err := manifest.Parse(name, content, "ServiceAccount", "Role", "ClusterRole", "RoleBinding", "ClusterRoleBinding")
+	for _, o := range objects {
+		if object, err := decode(o); err != nil {
+			return nil, o.Blame(err)
+		} else if object != nil {
+			resources = append(resources, resource{object: object, origin: o.Origin})
 		}
 	}
-}
-
-// documents returns a function that yields each document as JSON, and then io.EOF.
-func documents(content []byte) func() ([]byte, error) {
-	stream := json.NewDecoder(bytes.NewReader(content))
-	var first json.RawMessage
-	// YAML would silently drop all but the first of several JSON values.
-	if stream.Decode(&first) == nil && utilyaml.IsJSONBuffer(first) && utilyaml.IsJSONBuffer(content[stream.InputOffset():]) {
-		stream = json.NewDecoder(bytes.NewReader(content))
-		return func() ([]byte, error) {
-			var document json.RawMessage
-			err := stream.Decode(&document)
-			return document, err
-		}
-	}
-	reader := utilyaml.NewYAMLReader(bufio.NewReader(bytes.NewReader(content)))
-	return func() ([]byte, error) {
-		document, err := reader.Read()
-		if err != nil {
-			return nil, err
-		}
-		converted, err := yaml.YAMLToJSONStrict(document)
-		if err == nil {
-			return converted, nil
-		}
-		// kubectl takes the last of a repeated key, but here that would lose a whole object.
-		if strings.Contains(err.Error(), `key "apiVersion" already set`) && bytes.Contains(document, []byte(rbacv1.GroupName)) {
-			return nil, fmt.Errorf("is a \"---\" missing between two objects? %w", err)
-		}
-		return yaml.YAMLToJSON(document)
-	}
-}
-
-// decode returns the accounts, roles and bindings in a JSON value. implied is
-// the type of the items of a typed list, which need not repeat it.
-func decode(document []byte, implied metav1.TypeMeta) ([]client.Object, error) {
-	var items []json.RawMessage
-	switch document[0] {
-	case 'n':
-		return nil, nil
-	case '[':
-		if err := json.Unmarshal(document, &items); err != nil {
-			return nil, err
-		}
-	case '{':
-		header := implied
-		if err := strictjson.UnmarshalCaseSensitivePreserveInts(document, &header); err != nil {
-			return nil, err
-		}
-		itemKind, isList := strings.CutSuffix(header.Kind, "List")
-		if !isList || itemKind != "" && newObject(itemKind) == nil {
-			return decodeObject(document, header)
-		}
-		var list struct{ Items []json.RawMessage }
-		if err := json.Unmarshal(document, &list); err != nil {
-			return nil, err
-		}
-		if items = list.Items; itemKind != "" {
-			implied = metav1.TypeMeta{APIVersion: header.APIVersion, Kind: itemKind}
-		}
-	default:
-		return nil, fmt.Errorf("expected a Kubernetes object, but found %.60s", document)
-	}
-	var objects []client.Object
-	for i, item := range items {
-		found, err := decode(item, implied)
-		if err != nil {
-			return nil, fmt.Errorf("item %d: %w", i+1, err)
-		}
-		objects = append(objects, found...)
-	}
-	return objects, nil
+	return resources, err
 }
 
 func newObject(kind string) client.Object {
@@ -211,28 +95,33 @@ func newObject(kind string) client.Object {
 	}
 }
 
-func decodeObject(document []byte, header metav1.TypeMeta) ([]client.Object, error) {
-	object, want := newObject(header.Kind), rbacv1.SchemeGroupVersion.String()
-	if header.Kind == "ServiceAccount" {
+// decode returns nil for an object that is no account, role or binding.
+func decode(o manifest.Object) (client.Object, error) {
+	object, want := newObject(o.Kind), rbacv1.SchemeGroupVersion.String()
+	if o.Kind == "ServiceAccount" {
 		want = "v1"
 	}
-	group, _, hasGroup := strings.Cut(header.APIVersion, "/")
+	group, _, hasGroup := strings.Cut(o.APIVersion, "/")
 	switch {
 	case object == nil && group == rbacv1.GroupName:
-		return nil, fmt.Errorf("%s has no kind %q", header.APIVersion, header.Kind)
+		return nil, fmt.Errorf("%s has no kind %q", printable.Name(o.APIVersion), o.Kind)
 	case object == nil, hasGroup && group != rbacv1.GroupName && !strings.HasPrefix(group, "rbac."):
 		return nil, nil // Other groups have kinds of the same names.
-	case header.APIVersion != want:
-		return nil, fmt.Errorf("a %s needs apiVersion %s, not %q", header.Kind, want, header.APIVersion)
+	case o.APIVersion != want:
+		return nil, fmt.Errorf("a %s needs apiVersion %s, not %q", o.Kind, want, o.APIVersion)
+	}
+	document, err := yaml.YAMLToJSON(o.Text)
+	if err != nil {
+		return nil, err
 	}
 	// A misspelt field would silently change what is granted.
 	unknown, err := strictjson.UnmarshalStrict(document, object)
 	if err := errors.Join(append(unknown, err)...); err != nil {
-		return nil, fmt.Errorf("%s: %w", header.Kind, err)
+		return nil, fmt.Errorf("%s: %w", o.Kind, err)
 	}
 	if object.GetName() == "" {
-		return nil, fmt.Errorf("the %s has no metadata.name", header.Kind)
+		return nil, fmt.Errorf("the %s has no metadata.name", o.Kind)
 	}
-	object.GetObjectKind().SetGroupVersionKind(header.GroupVersionKind())
-	return []client.Object{object}, nil
+	object.GetObjectKind().SetGroupVersionKind(o.GroupVersionKind())
+	return object, nil
 }

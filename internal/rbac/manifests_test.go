@@ -20,7 +20,7 @@ const (
 	accountJSON = `{"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "a"}}`
 )
 
-func names(manifests []manifest) string {
+func names(manifests []resource) string {
 	var all []string
 	for _, m := range manifests {
 		all = append(all, m.object.GetObjectKind().GroupVersionKind().Kind+"/"+m.object.GetName())
