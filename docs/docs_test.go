@@ -86,7 +86,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 }
 
 func TestEveryVariableIsListed(t *testing.T) {
-	listed, variable := kit.ReadFile(t, "variables.md"), regexp.MustCompile(`Getenv\("(\w+)"\)|"((?:KCM|KUBEBUILDER|ENVTEST)_[A-Z0-9_]+)"`)
+	listed, variable := kit.ReadFile(t, "variables.md"), regexp.MustCompile(`[Gg]etenv\("(\w+)"\)|"((?:KCM|KUBEBUILDER|ENVTEST)_[A-Z0-9_]+)"`)
 	found := 0
 	for _, dir := range []string{"../cmd", "../internal", "../kcmenv"} {
 		kit.Must(t, filepath.WalkDir(dir, func(path string, _ fs.DirEntry, err error) error {

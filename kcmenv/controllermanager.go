@@ -1,15 +1,20 @@
 package kcmenv
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
-	"reflect"
 
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
+	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/kcm"
+	"github.com/kcmenv/envtest-kcm/internal/ledger"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
 // ControllerManager runs kube-controller-manager, with no port open and no leader
@@ -34,23 +39,46 @@ type ControllerManager struct {
 	state *managerLifecycle
 }
 
+// managerLifecycle is what a ControllerManager holds.
 type managerLifecycle struct {
 	gate
-	controllers cluster.Controllers
-	filled      filled
+	// filled has Path.
+	filled ledger.Ledger
+	// host is the cluster of its Environment while that runs, and alone is one that
+	// it made for somebody else's API server. They need the gate's mu.
+	host, alone *cluster.Cluster
 }
 
-func (m *ControllerManager) lifecycle() *managerLifecycle {
-	allocating.Lock()
-	defer allocating.Unlock()
-	if m.state == nil {
-		m.state = &managerLifecycle{}
+var errManagerRunning = errors.New("the controller manager is already running; Stop it first")
+
+func (m *ControllerManager) lifecycle() *managerLifecycle { return allocate(&m.state) }
+
+func (l *managerLifecycle) clusters() (host, alone *cluster.Cluster) {
+	l.locked(func() { host, alone = l.host, l.alone })
+	return host, alone
+}
+
+// running returns nil if no controllers run.
+func (l *managerLifecycle) running() *kcm.Manager {
+	if host, alone := l.clusters(); host != nil || alone != nil {
+		return cmp.Or(alone, host).Manager()
 	}
-	return m.state
+	return nil
 }
 
-func (m *ControllerManager) settings() cluster.ManagerSettings {
-	return cluster.ManagerSettings{Controllers: m.Controllers, Path: &m.Path, Args: m.Configure(), Out: m.Out, Err: m.Err, DefaultIndexURL: DefaultBinaryAssetsIndexURL}
+func (l *managerLifecycle) stopAlone() error {
+	var alone *cluster.Cluster
+	if l.locked(func() { alone, l.alone = l.alone, nil }); alone == nil {
+		return nil
+	}
+	return alone.Stop()
+}
+
+func (m *ControllerManager) fillPath(c *cluster.Cluster) {
+	filled := &m.lifecycle().filled
+	ledger.Watch(filled, &m.Path)
+	m.Path = cmp.Or(c.ManagerBinary(), m.Path)
+	filled.Seal()
 }
 
 // Configure returns the flags to pass, which win over kcmenv's own.
@@ -62,19 +90,47 @@ func (m *ControllerManager) Configure() *Arguments {
 }
 
 // Start runs the controllers against the API server of cfg, which must be an
-// administrator's, and returns once they work. ctx bounds only the start. It does
-// nothing if USE_EXISTING_CLUSTER is true, as that cluster has its own.
+// administrator's, and returns once they work. ctx bounds only the start.
+//
+// Given the Config of its own running Environment, it brings the controllers back as
+// they were before Stop. Otherwise it does nothing if USE_EXISTING_CLUSTER is true,
+// as that cluster has its own.
 func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	l := m.lifecycle()
 	ctx, leave := l.enterStart(ctx)
 	defer leave()
-	if _, err := l.controllers.Running(); err == nil {
-		return errors.New("the controller manager is already running; Stop it first")
+	if l.running() != nil {
+		return errManagerRunning
+	} else if cfg == nil {
+		return errors.New("the config is nil; pass the one that starting the API server returned")
 	}
-	l.filled.revert()
-	l.filled.watch(reflect.ValueOf(&m.Path))
-	defer l.filled.settle()
-	return l.controllers.StartAlone(ctx, m.settings(), cfg)
+	host, _ := l.clusters()
+	atHome := host != nil && host.Serves(cfg)
+	if !atHome {
+		l.filled.Revert()
+	}
+	settings, err := config.Read(m.fields())
+	switch {
+	case err != nil:
+		return err
+	case atHome:
+		if err = host.StartControllers(ctx, settings); err == nil && m.Path == "" {
+			m.fillPath(host)
+		}
+		return err
+	case settings.Host == config.Existing:
+		logging.New().Info("USE_EXISTING_CLUSTER is set, so the cluster's own controllers are relied on")
+		return nil
+	}
+	alone, err := cluster.Start(ctx, settings, plane.New(envtest.Environment{Config: cfg}, nil))
+	if err != nil {
+		return err
+	} else if alone.Manager() == nil {
+		return alone.Stop() // No controller was chosen.
+	}
+	m.fillPath(alone)
+	l.locked(func() { l.alone = alone })
+	return nil
 }
 
 // Stop ends the controllers, and reports a process that had died by itself. It
@@ -82,25 +138,28 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 func (m *ControllerManager) Stop() error {
 	l := m.lifecycle()
 	defer l.enterStop()()
-	return l.controllers.Stop()
+	if host, alone := l.clusters(); host != nil && alone == nil {
+		return host.StopControllers()
+	}
+	return l.stopAlone()
 }
+
+var errNoManager = errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one")
 
 // PauseGC stops garbage collection, so that a test can look at half-deleted
 // state. The other controllers go on.
 func (m *ControllerManager) PauseGC() error {
-	running, err := m.lifecycle().controllers.Running()
-	if err != nil {
-		return err
+	if running := m.lifecycle().running(); running != nil {
+		return running.PauseCollector()
 	}
-	return running.PauseCollector()
+	return errNoManager
 }
 
 // ResumeGC undoes PauseGC, and returns when collection works again. If a
 // conversion webhook holds the collector up, the error names it.
 func (m *ControllerManager) ResumeGC(ctx context.Context) error {
-	running, err := m.lifecycle().controllers.Running()
-	if err != nil {
-		return err
+	if running := m.lifecycle().running(); running != nil {
+		return running.ResumeCollector(ctx)
 	}
-	return running.ResumeCollector(ctx)
+	return errNoManager
 }

@@ -11,9 +11,10 @@ import (
 	"slices"
 
 	"golang.org/x/sync/errgroup"
+	admissionv1 "k8s.io/api/admissionregistration/v1"
 	"k8s.io/client-go/rest"
 
-	"github.com/kcmenv/envtest-kcm/internal/cluster"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -68,18 +69,20 @@ func (f Fleet) Start(ctx context.Context) error {
 		if _, err := f[name].running(); err == nil {
 			return fmt.Errorf("cluster %q is already running; Stop it first", name)
 		}
-		f[name].ownWebhooks()
 	}
+	f.separateWebhooks()
+	variables := config.ReadVariables()
 	// Several members that all took the current context would be one cluster in disguise.
 	unconfigured := slices.DeleteFunc(f.names(), func(name string) bool {
-		return f[name].Config != nil || !cluster.UsesExisting(f[name].UseExistingCluster)
+		return f[name].Config != nil || !variables.UsesExisting(f[name].UseExistingCluster)
 	})
 	group, ctx := errgroup.WithContext(ctx)
 	group.SetLimit(max(4, startsPerCore*runtime.GOMAXPROCS(0)))
 	for _, name := range f.names() {
 		group.Go(func() error {
 			if len(unconfigured) > 1 {
-				f[name].lifecycle().kubeContext = name
+				l := f[name].lifecycle()
+				l.locked(func() { l.extras.KubeContext = name })
 			}
 			_, err := f[name].StartContext(ctx)
 			return named(name, err)
@@ -91,17 +94,31 @@ func (f Fleet) Start(ctx context.Context) error {
 	return nil
 }
 
-// ownWebhooks copies webhook configurations, which members may share and envtest changes in place.
-func (e *Environment) ownWebhooks() {
-	e.lifecycle().filled.revert()
-	hooks := &e.WebhookInstallOptions
-	hooks.MutatingWebhooks, hooks.ValidatingWebhooks = slices.Clone(hooks.MutatingWebhooks), slices.Clone(hooks.ValidatingWebhooks)
-	for i, hook := range hooks.MutatingWebhooks {
-		hooks.MutatingWebhooks[i] = hook.DeepCopy()
+// separateWebhooks copies the webhook configurations that members share, because envtest changes them in place.
+func (f Fleet) separateWebhooks() {
+	var mutating []*admissionv1.MutatingWebhookConfiguration
+	var validating []*admissionv1.ValidatingWebhookConfiguration
+	for _, env := range f {
+		mutating, validating = append(mutating, env.WebhookInstallOptions.MutatingWebhooks...), append(validating, env.WebhookInstallOptions.ValidatingWebhooks...)
 	}
-	for i, hook := range hooks.ValidatingWebhooks {
-		hooks.ValidatingWebhooks[i] = hook.DeepCopy()
+	for _, env := range f {
+		hooks := &env.WebhookInstallOptions
+		hooks.MutatingWebhooks, hooks.ValidatingWebhooks = copyShared(hooks.MutatingWebhooks, mutating), copyShared(hooks.ValidatingWebhooks, validating)
 	}
+}
+
+// copyShared returns own with a copy of each object that is in all more than once.
+func copyShared[T interface {
+	comparable
+	DeepCopy() T
+}](own, all []T) []T {
+	own = slices.Clone(own)
+	for i, object := range own {
+		if slices.Contains(all[slices.Index(all, object)+1:], object) {
+			own[i] = object.DeepCopy()
+		}
+	}
+	return own
 }
 
 // Stop stops every cluster that runs, and returns all their errors.

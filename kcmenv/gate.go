@@ -9,6 +9,15 @@ import (
 // pointer so that, as in envtest, a value may be copied before it is started.
 var allocating sync.Mutex
 
+func allocate[T lifecycle | managerLifecycle](state **T) *T {
+	allocating.Lock()
+	defer allocating.Unlock()
+	if *state == nil {
+		*state = new(T)
+	}
+	return *state
+}
+
 // A gate lets one Start or Stop run at a time, and lets a Stop cut a Start short.
 type gate struct {
 	busy sync.Mutex

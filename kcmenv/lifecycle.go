@@ -3,29 +3,36 @@ package kcmenv
 import (
 	"context"
 	"errors"
-	"slices"
 
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
+	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
+// lifecycle is what an Environment holds.
 type lifecycle struct {
 	gate
-	filled  filled
+	// plane is that of the last Start, whether or not it succeeded. It needs the gate.
+	plane *plane.Plane
+
+	// These need the gate's mu.
+	extras  config.Extras
+	cluster *cluster.Cluster
 	envtest *envtest.Environment
-	// kubeContext is where a Fleet told this member to attach, also when it is started again alone.
-	kubeContext string
 }
 
-func (e *Environment) lifecycle() *lifecycle {
-	allocating.Lock()
-	defer allocating.Unlock()
-	if e.state == nil {
-		e.state = &lifecycle{}
+func (e *Environment) lifecycle() *lifecycle { return allocate(&e.state) }
+
+func init() {
+	access.Cluster = func(e access.Environment) (*cluster.Cluster, error) { return e.(*Environment).running() }
+	access.SetExtras = func(e access.Environment, extras config.Extras) {
+		l := e.(*Environment).lifecycle()
+		l.locked(func() { l.extras = extras })
 	}
-	return e.state
 }
 
 // Start starts etcd and the API server, installs the CRDs and webhooks, starts the
@@ -47,52 +54,62 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	if err := ctx.Err(); err != nil {
 		return nil, err
 	}
-	if slices.Contains(slices.Concat(e.CRDs, e.CRDInstallOptions.CRDs), nil) ||
-		slices.Contains(e.WebhookInstallOptions.MutatingWebhooks, nil) || slices.Contains(e.WebhookInstallOptions.ValidatingWebhooks, nil) {
-		return nil, errors.New("one of the CRDs or webhook configurations to install is nil; remove it")
+	manager := e.ControllerManager.lifecycle()
+	if manager.running() != nil {
+		return nil, errManagerRunning
 	}
 
-	l.filled.revert()
-	e.watchFields(&l.filled)
-	defer l.filled.settle()
-	inner := &envtest.Environment{}
-	copyFields(inner, e)
-	inner.CRDs, inner.CRDInstallOptions.CRDs = withoutIdentity(inner.CRDs), withoutIdentity(inner.CRDInstallOptions.CRDs)
-	_, err := cluster.Start(ctx, cluster.Settings{
-		Envtest:               inner,
-		KubeContext:           l.kubeContext,
-		Manager:               e.ControllerManager.settings(),
-		Controllers:           &e.ControllerManager.lifecycle().controllers,
-		FastNamespaceDeletion: e.FastNamespaceDeletion,
-		FinishPodDeletion:     e.FinishPodDeletion,
-	})
-	copyFields(e, inner)
+	var fields envtest.Environment
+	copyFields(&fields, *e)
+	l.plane = plane.New(fields, l.plane)
+	copyFields(e, l.plane.Fields())
+	manager.filled.Revert()
+	cfg, err := config.Read(e.fields(l.extras))
+	var c *cluster.Cluster
+	if err == nil {
+		c, err = cluster.Start(ctx, cfg, l.plane)
+	}
+	l.plane.Seal()
+	fields = l.plane.Fields()
+	copyFields(e, fields)
 	if err != nil {
 		return nil, err
 	}
-	l.locked(func() { l.envtest = inner })
+	e.ControllerManager.fillPath(c)
+	l.locked(func() { l.cluster, l.envtest = c, &fields })
+	if !c.Existing() {
+		manager.locked(func() { manager.host = c })
+	}
 	return e.Config, nil
 }
 
-// Stop ends the processes and removes their temporary files, and reports a
-// controller manager that had died. Under ARTIFACTS it exports the logs first.
-// It may be called at any time, any number of times, and Start works again after it.
+// Stop ends the processes and removes their temporary files, and reports any process
+// that had died. Under ARTIFACTS it exports the logs first. It may be called at any
+// time, any number of times, and Start works again after it.
 func (e *Environment) Stop() error {
-	defer e.lifecycle().enterStop()()
-	c := cluster.Of(e.Envtest())
-	if c == nil {
+	l, manager := e.lifecycle(), e.ControllerManager.lifecycle()
+	defer l.enterStop()()
+	var c *cluster.Cluster
+	if l.locked(func() { c, l.cluster = l.cluster, nil }); c == nil {
 		return nil
 	}
-	// As in envtest, it is the present value that counts.
-	e.Envtest().CRDInstallOptions.CleanUpAfterUse = e.CRDInstallOptions.CleanUpAfterUse
-	return c.Stop()
+	defer manager.enterStop()()
+	manager.locked(func() { manager.host = nil })
+	l.plane.SetCleanUp(e.CRDInstallOptions.CleanUpAfterUse)
+	return errors.Join(manager.stopAlone(), c.Stop())
 }
 
 // AddUser provisions a user, and returns a way to connect as that user. base may
-// be nil, or give settings such as QPS.
-func (e *Environment) AddUser(user User, base *rest.Config) (added *AuthenticatedUser, err error) {
-	// envtest's CA is not safe for concurrent use.
-	e.lifecycle().locked(func() { added, err = e.ControlPlane.AddUser(user, base) })
+// be nil, or give settings such as QPS. It waits for a Start that is under way.
+func (e *Environment) AddUser(user User, base *rest.Config) (*AuthenticatedUser, error) {
+	// envtest's CA is not safe for concurrent use either.
+	l := e.lifecycle()
+	l.busy.Lock()
+	defer l.busy.Unlock()
+	added, err := e.ControlPlane.AddUser(user, base)
+	if err == nil && l.cluster != nil && !l.cluster.Existing() {
+		added.Config() // The first call reads the API server's fields, which a later Start changes.
+	}
 	return added, err
 }
 
@@ -104,11 +121,12 @@ func (e *Environment) Envtest() (inner *envtest.Environment) {
 	return inner
 }
 
-func (e *Environment) running() (*cluster.Cluster, error) {
-	if c := cluster.Of(e.Envtest()); c != nil {
-		return c, nil
+func (e *Environment) running() (c *cluster.Cluster, _ error) {
+	l := e.lifecycle()
+	if l.locked(func() { c = l.cluster }); c == nil {
+		return nil, errors.New("the environment is not running; call Start first")
 	}
-	return nil, errors.New("the environment is not running; call Start first")
+	return c, nil
 }
 
 // ExportLogs writes into dir each process's log, the record of what the

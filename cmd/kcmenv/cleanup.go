@@ -4,10 +4,12 @@ import (
 	"fmt"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-func cleanupCommand() *cobra.Command {
-	return storeCommand(&cobra.Command{
+func cleanupCommand(variables config.Variables) *cobra.Command {
+	return storeCommand(variables, &cobra.Command{
 		Use:   "cleanup [VERSION]",
 		Short: "Remove versions from the store",
 		Long: `Remove every matching version from the store. With no VERSION, or with latest or

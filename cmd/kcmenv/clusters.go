@@ -14,7 +14,9 @@ import (
 	"github.com/spf13/cobra"
 	"k8s.io/utils/ptr"
 
+	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/manifest"
 	"github.com/kcmenv/envtest-kcm/internal/process"
@@ -135,15 +137,18 @@ func (f *clusterFlags) with(ctx context.Context, stderr io.Writer, use func(clus
 	return use(c)
 }
 
-// start saves the logs of a failed start, which only ARTIFACTS has exported before they are gone.
+// start saves the logs of a failed start, which are exported to scratch before they
+// are gone. ARTIFACTS overrides that folder, which then stays empty.
 func (f *clusterFlags) start(ctx context.Context, fleet kcmenv.Fleet, scratch string) error {
-	if f.logsDir == "" || os.Getenv("ARTIFACTS") != "" {
+	if f.logsDir == "" {
 		return fleet.Start(ctx)
 	}
-	if err := errors.Join(os.Mkdir(scratch, 0o700), os.Setenv("ARTIFACTS", scratch)); err != nil {
+	if err := os.Mkdir(scratch, 0o700); err != nil {
 		return err
 	}
-	defer os.Unsetenv("ARTIFACTS")
+	for _, env := range fleet {
+		access.SetExtras(env, config.Extras{Artifacts: scratch})
+	}
 	if err := fleet.Start(ctx); err != nil {
 		return errors.Join(err, os.CopyFS(f.logsDir, os.DirFS(scratch)))
 	}

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"text/tabwriter"
@@ -12,12 +11,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
-	"github.com/kcmenv/envtest-kcm/internal/cluster"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-func controllersCommand() *cobra.Command {
+func controllersCommand(variables config.Variables) *cobra.Command {
 	var list string
 	cmd := &cobra.Command{
 		Use:   "controllers",
@@ -28,12 +28,11 @@ kube-controller-manager, or from a built-in list if there is none.`,
 		Example: `  KCM_CONTROLLERS=+accounts kcmenv controllers`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			catalog, err := installedCatalog(cmd.Context())
+			catalog, err := installedCatalog(cmd.Context(), variables)
 			if err != nil {
 				return err
 			}
-			selection, err := controllers.Select(catalog,
-				controllers.List{Origin: "--controllers", Text: list}, controllers.List{Origin: "KCM_CONTROLLERS", Text: os.Getenv("KCM_CONTROLLERS")})
+			selection, err := controllers.Select(catalog, controllers.List{Origin: "--controllers", Text: list}, variables.ControllerList())
 			if err != nil {
 				return err
 			}
@@ -70,15 +69,15 @@ func mark(selected bool) string {
 const controllersUsage = "the controllers, such as +accounts,-gc; KCM_CONTROLLERS applies on top"
 
 // installedCatalog fetches nothing.
-func installedCatalog(ctx context.Context) (controllers.Catalog, error) {
-	fetcher, err := binaries.NewFetcher(kcmenv.DefaultBinaryAssetsIndexURL)
+func installedCatalog(ctx context.Context, variables config.Variables) (controllers.Catalog, error) {
+	fetcher, err := binaries.NewFetcher(variables.Getenv, kcmenv.DefaultBinaryAssetsIndexURL)
 	if err != nil {
 		return controllers.Catalog{}, err
 	}
 	fetcher.InstalledOnly = true
 	found, _ := fetcher.Resolve(ctx, binaries.Request{}) // Finding nothing is no error here.
-	if path := cmp.Or(found.Paths[binaries.ControllerManager], os.Getenv("TEST_ASSET_KUBE_CONTROLLER_MANAGER")); path != "" {
-		return cluster.ReadCatalog(ctx, path)
+	if path := cmp.Or(found.Paths[binaries.ControllerManager], variables.Getenv("TEST_ASSET_KUBE_CONTROLLER_MANAGER")); path != "" {
+		return kcm.ReadCatalog(ctx, path, 0)
 	}
 	return controllers.KnownCatalog(), nil
 }

@@ -5,10 +5,12 @@ import (
 	"text/tabwriter"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-func listCommand() *cobra.Command {
-	return storeCommand(&cobra.Command{
+func listCommand(variables config.Variables) *cobra.Command {
+	return storeCommand(variables, &cobra.Command{
 		Use:   "list [VERSION]",
 		Short: "List the versions that are installed and on offer",
 		Long:  "List the matching versions that are installed, and those that the first source with any offers.",

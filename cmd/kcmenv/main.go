@@ -15,6 +15,8 @@ import (
 	"github.com/go-logr/logr"
 	"github.com/spf13/cobra"
 	logf "sigs.k8s.io/controller-runtime/pkg/log"
+
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
 // exitFailure is what setup-envtest exits with.
@@ -23,7 +25,7 @@ const exitFailure = 2
 func main() {
 	logf.SetLogger(logr.New(errorSink{out: os.Stderr}))
 	ctx, stop := signal.NotifyContext(context.Background(), heeded(os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)...)
-	status := run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
+	status := run(ctx, config.ReadVariables(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
 	stop()
 	os.Exit(status)
 }
@@ -46,7 +48,7 @@ func (e exitError) Error() string {
 	return e.cause.Error()
 }
 
-func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
+func run(ctx context.Context, variables config.Variables, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
 	root := &cobra.Command{
 		Use:   "kcmenv",
 		Short: "Kubernetes test binaries and clusters, with kube-controller-manager",
@@ -57,8 +59,8 @@ kube-controller-manager. It also runs throwaway clusters for any command.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.AddCommand(useCommand(), listCommand(), cleanupCommand(), sideloadCommand(),
-		runCommand(), upCommand(), controllersCommand(), versionCommand())
+	root.AddCommand(useCommand(variables), listCommand(variables), cleanupCommand(variables), sideloadCommand(variables),
+		runCommand(variables), upCommand(), controllersCommand(variables), versionCommand())
 	acceptStoreFlags(root)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())

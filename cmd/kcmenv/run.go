@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
 // A shell's exit statuses.
@@ -22,7 +23,7 @@ const (
 	exitSignalBase    = 128
 )
 
-func runCommand() *cobra.Command {
+func runCommand(variables config.Variables) *cobra.Command {
 	var options clusterFlags
 	cmd := &cobra.Command{
 		Use:   "run [flags] -- COMMAND...",
@@ -38,7 +39,7 @@ PATH, and tear down. Standard input, signals and the exit status pass through.`,
 			if _, err := exec.LookPath(args[0]); err != nil && args[0] != binaries.Kubectl {
 				return notStarted(err)
 			}
-			return options.with(cmd.Context(), cmd.ErrOrStderr(), func(c clusters) error { return runChild(cmd, c, args) })
+			return options.with(cmd.Context(), cmd.ErrOrStderr(), func(c clusters) error { return runChild(cmd, c, variables.Getenv("PATH"), args) })
 		},
 	}
 	options.register(cmd)
@@ -54,13 +55,13 @@ func notStarted(err error) error {
 	return exitError{status: exitNotExecutable, cause: err}
 }
 
-func runChild(cmd *cobra.Command, c clusters, args []string) error {
+func runChild(cmd *cobra.Command, c clusters, searchPath string, args []string) error {
 	if ours, err := exec.LookPath(filepath.Join(c.binDir, binaries.Kubectl)); err == nil && args[0] == binaries.Kubectl {
 		args[0] = ours
 	}
 	child := exec.Command(args[0], args[1:]...)
 	child.Stdin, child.Stdout, child.Stderr = cmd.InOrStdin(), cmd.OutOrStdout(), cmd.ErrOrStderr()
-	child.Env = append(child.Environ(), "KUBECONFIG="+c.kubeconfig, fmt.Sprintf("PATH=%s%c%s", c.binDir, os.PathListSeparator, os.Getenv("PATH")))
+	child.Env = append(child.Environ(), "KUBECONFIG="+c.kubeconfig, fmt.Sprintf("PATH=%s%c%s", c.binDir, os.PathListSeparator, searchPath))
 
 	signals := make(chan os.Signal, len(forwardedSignals))
 	signal.Notify(signals, heeded(forwardedSignals...)...)

@@ -5,10 +5,12 @@ import (
 	"io"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-func sideloadCommand() *cobra.Command {
-	return storeCommand(&cobra.Command{
+func sideloadCommand(variables config.Variables) *cobra.Command {
+	return storeCommand(variables, &cobra.Command{
 		Use:   "sideload VERSION",
 		Short: "Install a version from a .tar.gz on standard input",
 		Long: `Install an exact version from a .tar.gz on standard input. If the archive lacks

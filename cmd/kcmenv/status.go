@@ -11,11 +11,12 @@ import (
 	"golang.org/x/term"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-func newStatus(stderr io.Writer) binaries.Status {
+func newStatus(stderr io.Writer, variables config.Variables) binaries.Status {
 	plain := binaries.PlainStatus{Out: stderr}
-	if file, ok := stderr.(*os.File); ok && term.IsTerminal(int(file.Fd())) && os.Getenv("TERM") != "dumb" {
+	if file, ok := stderr.(*os.File); ok && term.IsTerminal(int(file.Fd())) && variables.Getenv("TERM") != "dumb" {
 		return terminalStatus{plain}
 	}
 	return plain

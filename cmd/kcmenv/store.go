@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"fmt"
 	"io"
-	"os"
 	"slices"
 
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -32,17 +32,17 @@ type storeFlags struct {
 	installedOnly, force, verify, useEnv bool
 }
 
-func (s *storeFlags) register(set *pflag.FlagSet) {
+func (s *storeFlags) register(set *pflag.FlagSet, variables config.Variables) {
 	s.print = "overview"
 	set.StringVar(&s.binDir, "bin-dir", "", "the store (default KCM_BIN_DIR, or kcmenv in your cache folder)")
 	set.StringVar(&s.os, "os", binaries.Host().OS, "the operating system; '*' for any in list and cleanup")
 	set.StringVar(&s.arch, "arch", binaries.Host().Arch, "the architecture; '*' for any in list and cleanup")
 	set.StringVar(&s.index, "index", "", "the URL of the envtest index (default KCM_INDEX_URL, or envtest's)")
 	set.VarP(&s.print, "print", "p", "what to print")
-	set.BoolVarP(&s.installedOnly, "installed-only", "i", os.Getenv("ENVTEST_INSTALLED_ONLY") != "", "fetch nothing (or set ENVTEST_INSTALLED_ONLY)")
+	set.BoolVarP(&s.installedOnly, "installed-only", "i", variables.Getenv("ENVTEST_INSTALLED_ONLY") != "", "fetch nothing (or set ENVTEST_INSTALLED_ONLY)")
 	set.BoolVar(&s.force, "force", false, "fetch even what is installed")
 	set.BoolVar(&s.verify, "verify", true, "verify the checksums of downloads")
-	set.BoolVar(&s.useEnv, "use-env", os.Getenv("ENVTEST_USE_ENV") != "", "print KUBEBUILDER_ASSETS if it is set (or set ENVTEST_USE_ENV)")
+	set.BoolVar(&s.useEnv, "use-env", variables.Getenv("ENVTEST_USE_ENV") != "", "print KUBEBUILDER_ASSETS if it is set (or set ENVTEST_USE_ENV)")
 	set.StringP("v", "v", "", "accepted for setup-envtest's sake, and ignored")
 	set.Lookup("v").Hidden = true
 }
@@ -50,7 +50,7 @@ func (s *storeFlags) register(set *pflag.FlagSet) {
 // acceptStoreFlags makes a command take the flags and ignore them. On the root,
 // that is how cobra finds the verb in "kcmenv -i use".
 func acceptStoreFlags(cmd *cobra.Command) {
-	new(storeFlags).register(cmd.Flags())
+	new(storeFlags).register(cmd.Flags(), config.Variables{})
 	cmd.Flags().VisitAll(func(flag *pflag.Flag) { flag.Hidden = true })
 }
 
@@ -63,9 +63,9 @@ type storeCall struct {
 }
 
 // storeCommand completes a verb. unselected gives the selector to use when none is passed.
-func storeCommand(cmd *cobra.Command, unselected func() (string, string), do func(*storeCall) error) *cobra.Command {
+func storeCommand(variables config.Variables, cmd *cobra.Command, unselected func() (string, string), do func(*storeCall) error) *cobra.Command {
 	call := &storeCall{Command: cmd}
-	call.register(cmd.Flags())
+	call.register(cmd.Flags(), variables)
 	cmd.Long = cmd.Long + "\n" + selectorHelp
 	cmd.Args = cobra.MaximumNArgs(1)
 	if len(cmd.ValidArgs) == 0 {
@@ -81,7 +81,7 @@ func storeCommand(cmd *cobra.Command, unselected func() (string, string), do fun
 		if call.selector, err = binaries.ParseSelector(text); err != nil {
 			return fmt.Errorf("%s: %w", origin, err)
 		}
-		if call.fetcher, err = binaries.NewFetcher(kcmenv.DefaultBinaryAssetsIndexURL); err != nil {
+		if call.fetcher, err = binaries.NewFetcher(variables.Getenv, kcmenv.DefaultBinaryAssetsIndexURL); err != nil {
 			return err
 		}
 		f := call.fetcher
@@ -90,7 +90,7 @@ func storeCommand(cmd *cobra.Command, unselected func() (string, string), do fun
 		}
 		f.Platform, f.IndexURL = binaries.Platform{OS: call.os, Arch: call.arch}, cmp.Or(call.index, f.IndexURL)
 		f.InstalledOnly, f.Force, f.SkipChecksums = call.installedOnly, call.force, !call.verify
-		f.Status = newStatus(cmd.ErrOrStderr())
+		f.Status = newStatus(cmd.ErrOrStderr(), variables)
 		return do(call)
 	}
 	return cmd

@@ -2,18 +2,19 @@ package main
 
 import (
 	"cmp"
-	"os"
 
 	"github.com/spf13/cobra"
+
+	"github.com/kcmenv/envtest-kcm/internal/config"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 )
 
-func useCommand() *cobra.Command {
+func useCommand(variables config.Variables) *cobra.Command {
 	unselected := func() (string, string) {
-		return cmp.Or(os.Getenv("ENVTEST_K8S_VERSION"), "latest"), "ENVTEST_K8S_VERSION"
+		return cmp.Or(variables.Getenv("ENVTEST_K8S_VERSION"), "latest"), "ENVTEST_K8S_VERSION"
 	}
-	return storeCommand(&cobra.Command{
+	return storeCommand(variables, &cobra.Command{
 		Use:       "use [VERSION]",
 		ValidArgs: []string{"latest", "latest-on-disk"},
 		Short:     "Print a folder with all four binaries, and fetch it if need be",
@@ -23,7 +24,7 @@ ENVTEST_K8S_VERSION, and then to latest.`,
 		Example: `  kcmenv use 1.34 --bin-dir bin -p path
   eval "$(kcmenv use -i -p env)"`,
 	}, unselected, func(c *storeCall) error {
-		if dir := os.Getenv("KUBEBUILDER_ASSETS"); c.useEnv && dir != "" {
+		if dir := variables.Getenv("KUBEBUILDER_ASSETS"); c.useEnv && dir != "" {
 			if version, platform, ok := binaries.Describe(dir); ok {
 				return c.print.write(c.OutOrStdout(), version, platform, dir)
 			}

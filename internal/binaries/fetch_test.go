@@ -41,7 +41,7 @@ func newRig(t *testing.T, versions ...string) *rig {
 }
 
 func (r *rig) fetcher() *Fetcher {
-	f, err := NewFetcher("")
+	f, err := NewFetcher(os.Getenv, "")
 	kit.Must(r.t, err)
 	f.Status, f.limits.backoff.Duration = PlainStatus{Out: &r.status}, time.Millisecond
 	return f
@@ -285,7 +285,7 @@ func TestRedirectsProxiesAndCredentials(t *testing.T) {
 	_, unreachable := r.use("1.33.0")
 	kit.WantError(t, unreachable, "http://mirror.invalid/index.yaml", "refused")
 	t.Setenv("KCM_RELEASE_URL", "http://token-user:s3cret%zz@mirror.invalid")
-	_, malformed := NewFetcher("")
+	_, malformed := NewFetcher(os.Getenv, "")
 	kit.WantError(t, malformed, "KCM_RELEASE_URL")
 	if all := fmt.Sprint(failed, unreachable, malformed, r.status.String()); strings.Contains(all, "s3cret") || strings.Contains(all, "token-user") {
 		t.Errorf("credentials are shown in:\n%s", all)

@@ -33,6 +33,7 @@ type Fetcher struct {
 	SkipChecksums bool
 	Status        Status
 
+	getenv      func(string) string
 	sourceNames []string
 	releaseURL  string
 	limits      limits
@@ -41,29 +42,30 @@ type Fetcher struct {
 	alsoShelves []string
 }
 
-// NewFetcher returns a Fetcher for this platform, set up from the environment.
-func NewFetcher(defaultIndexURL string) (*Fetcher, error) {
+// NewFetcher returns a Fetcher for this platform, set up from the variables.
+func NewFetcher(getenv func(string) string, defaultIndexURL string) (*Fetcher, error) {
 	f := &Fetcher{
-		Store:         defaultStore(),
+		Store:         defaultStore(getenv("KCM_BIN_DIR")),
 		Platform:      Host(),
-		IndexURL:      cmp.Or(os.Getenv("KCM_INDEX_URL"), defaultIndexURL),
-		InstalledOnly: os.Getenv("ENVTEST_INSTALLED_ONLY") != "",
+		IndexURL:      cmp.Or(getenv("KCM_INDEX_URL"), defaultIndexURL),
+		InstalledOnly: getenv("ENVTEST_INSTALLED_ONLY") != "",
 		Status:        PlainStatus{Out: os.Stderr},
-		releaseURL:    cmp.Or(os.Getenv("KCM_RELEASE_URL"), defaultReleaseURL),
+		getenv:        getenv,
+		releaseURL:    cmp.Or(getenv("KCM_RELEASE_URL"), defaultReleaseURL),
 		limits:        defaultLimits(),
 	}
 	if theirs, err := envtest.SetupEnvtestDefaultBinaryAssetsDirectory(); err == nil {
 		f.alsoShelves = []string{theirs}
 	}
 	for _, variable := range []string{"KCM_INDEX_URL", "KCM_RELEASE_URL"} {
-		if value := os.Getenv(variable); value != "" {
+		if value := getenv(variable); value != "" {
 			if _, err := parseURL(value); err != nil {
 				return nil, fmt.Errorf("%s: %w", variable, err)
 			}
 		}
 	}
 	var err error
-	f.sourceNames, err = parseSources(os.Getenv("KCM_SOURCES"))
+	f.sourceNames, err = parseSources(getenv("KCM_SOURCES"))
 	return f, err
 }
 

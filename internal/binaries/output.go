@@ -22,13 +22,27 @@ const (
 	listTimeout  = 2 * time.Minute
 )
 
+// WithPatience bounds the wait for a binary's answer, unless the caller has set a deadline.
+func WithPatience(ctx context.Context, startTimeout time.Duration) (context.Context, context.CancelFunc) {
+	if _, has := ctx.Deadline(); has {
+		return context.WithCancel(ctx)
+	}
+	patience := max(probeTimeout, startTimeout)
+	return context.WithTimeoutCause(ctx, patience, fmt.Errorf("no answer in %s", patience))
+}
+
 // Output runs a binary that is expected to print something and exit.
 func Output(ctx context.Context, path string, args ...string) (string, error) {
-	ctx, cancel := context.WithTimeoutCause(ctx, probeTimeout, fmt.Errorf("no answer in %s", probeTimeout))
+	ctx, cancel := WithPatience(ctx, 0)
 	defer cancel()
 	var output string
 	// A fork elsewhere in this process may briefly hold a new file open for writing.
-	err := retry.OnError(retry.DefaultBackoff, func(err error) bool { return errors.Is(err, syscall.ETXTBSY) }, func() error {
+	// And envtest tries again after an early exit, so one must not fail us here.
+	mayPass := func(err error) bool {
+		var exit *exec.ExitError
+		return ctx.Err() == nil && (errors.Is(err, syscall.ETXTBSY) || errors.As(err, &exit))
+	}
+	err := retry.OnError(retry.DefaultBackoff, mayPass, func() error {
 		stdout, stderr, err := capture(ctx, exec.CommandContext(ctx, path, args...))
 		output = string(stdout) + string(stderr)
 		return err

@@ -4,11 +4,11 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
 	"sync"
+	"time"
 )
 
 const (
@@ -26,6 +26,8 @@ type Request struct {
 	AssetsDirectory   string
 	Download          bool
 	Version, IndexURL string
+	// StartTimeout, if it is long, also gives a binary longer to tell its version.
+	StartTimeout time.Duration
 	// NoManager is set when no controller is selected.
 	NoManager bool
 }
@@ -48,7 +50,7 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 
 	result := Result{Paths: map[string]string{}}
 	for _, name := range envtestNames() {
-		path, origin := request.locate(name)
+		path, origin := f.locate(request, name)
 		if err := runnable(name, path); err != nil && origin == "" {
 			path = ""
 		} else if err != nil && name != Kubectl {
@@ -56,7 +58,7 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 		}
 		result.Paths[name] = path
 	}
-	manager, explicit := request.named(ControllerManager)
+	manager, explicit := f.named(request, ControllerManager)
 
 	if result.Paths[APIServer] == "" {
 		set, err := f.useRequested(ctx, request, !request.NoManager && explicit == "")
@@ -69,17 +71,19 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 		}
 	}
 	if explicit == "" {
-		manager = request.managerNear(result.Paths[APIServer])
+		manager = f.managerNear(request, result.Paths[APIServer])
 	}
 
 	// Each probe costs a process start, so they run side by side.
-	found := sync.OnceValues(func() (Version, error) { return probeManager(ctx, manager) })
+	probing, cancel := WithPatience(ctx, request.StartTimeout)
+	defer cancel()
+	found := sync.OnceValues(func() (Version, error) { return probeManager(probing, manager) })
 	if !request.NoManager {
 		go found()    //nolint:errcheck // The result is read below.
 		defer found() //nolint:errcheck // It only waits.
 	}
 	var err error
-	if result.Server, err = probe(ctx, APIServer, result.Paths[APIServer]); err != nil {
+	if result.Server, err = probe(probing, APIServer, result.Paths[APIServer]); err != nil {
 		return Result{}, fmt.Errorf("cannot run %s: %w", APIServer, err)
 	}
 	if !request.NoManager {
@@ -100,19 +104,19 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 
 // ResolveManager finds a controller manager for an API server that is already
 // running at host, and reports serverVersion.
-func (f *Fetcher) ResolveManager(ctx context.Context, preset, serverVersion, host string) (string, error) {
+func (f *Fetcher) ResolveManager(ctx context.Context, request Request, serverVersion, host string) (string, Version, error) {
 	server, ok := parseVersion(serverVersion)
 	if !ok {
-		return "", fmt.Errorf("the API server at %s reports the unreadable version %q", host, serverVersion)
+		return "", Version{}, fmt.Errorf("the API server at %s reports the unreadable version %q", host, serverVersion)
 	}
 	server.Pre = ""
-	request := Request{Paths: map[string]string{ControllerManager: preset}}
-	path, explicit := request.named(ControllerManager)
+	path, explicit := f.named(request, ControllerManager)
 	if explicit == "" {
-		path = request.managerNear("")
+		path = f.managerNear(request, "")
 	}
-	path, _, err := f.settleManager(ctx, path, explicit, func() (Version, error) { return probeManager(ctx, path) }, server, host)
-	return path, err
+	probing, cancel := WithPatience(ctx, request.StartTimeout)
+	defer cancel()
+	return f.settleManager(ctx, path, explicit, func() (Version, error) { return probeManager(probing, path) }, server, host)
 }
 
 // settleManager accepts the controller manager that was found, or gets a matching
@@ -163,7 +167,7 @@ func (f *Fetcher) download(ctx context.Context, request Request) (Set, error) {
 func (f *Fetcher) useRequested(ctx context.Context, request Request, withManager bool) (Set, error) {
 	text, origin := request.Version, "DownloadBinaryAssetsVersion"
 	if text == "" {
-		text, origin = os.Getenv("ENVTEST_K8S_VERSION"), "ENVTEST_K8S_VERSION"
+		text, origin = f.getenv("ENVTEST_K8S_VERSION"), "ENVTEST_K8S_VERSION"
 	}
 	selector, err := ParseSelector(text)
 	if err != nil {
@@ -203,11 +207,11 @@ var presetFields = map[string]string{
 }
 
 // named returns the path that a setting gives this one binary, and that setting.
-func (r Request) named(name string) (path, origin string) {
+func (f *Fetcher) named(r Request, name string) (path, origin string) {
 	if path := r.Paths[name]; path != "" {
 		return path, presetFields[name]
 	}
-	if path := os.Getenv(assetVariable(name)); path != "" {
+	if path := f.getenv(assetVariable(name)); path != "" {
 		return path, assetVariable(name)
 	}
 	return "", ""
@@ -218,11 +222,11 @@ func assetVariable(name string) string {
 }
 
 // locate returns where envtest would look, and the setting that says so, if any.
-func (r Request) locate(name string) (path, origin string) {
-	if path, origin := r.named(name); origin != "" {
+func (f *Fetcher) locate(r Request, name string) (path, origin string) {
+	if path, origin := f.named(r, name); origin != "" {
 		return path, origin
 	}
-	if dir := os.Getenv("KUBEBUILDER_ASSETS"); dir != "" {
+	if dir := f.getenv("KUBEBUILDER_ASSETS"); dir != "" {
 		return filepath.Join(dir, name), "KUBEBUILDER_ASSETS"
 	}
 	if r.AssetsDirectory != "" {
@@ -232,8 +236,8 @@ func (r Request) locate(name string) (path, origin string) {
 }
 
 // managerNear looks in the asset folder, and then beside the API server.
-func (r Request) managerNear(server string) string {
-	path, _ := r.locate(ControllerManager)
+func (f *Fetcher) managerNear(r Request, server string) string {
+	path, _ := f.locate(r, ControllerManager)
 	if runnable(ControllerManager, path) != nil && server != "" {
 		return filepath.Join(filepath.Dir(server), ControllerManager)
 	}

@@ -71,7 +71,7 @@ func (j job) takeFrom(ctx context.Context, src source, names []string) error {
 // run runs a tool that may take minutes, showing that it is alive. The tool
 // dies with this process.
 func (j job) run(ctx context.Context, status Status, doing string, command process.Command) error {
-	log, err := j.tx.guard.NewLog(filepath.Base(command.Path))
+	log, err := j.tx.guard.Log(filepath.Base(command.Path))
 	if err != nil {
 		return err
 	}

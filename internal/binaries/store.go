@@ -49,8 +49,8 @@ func storeOfSets(dir string) Store {
 	return Store{sets: dir, work: filepath.Join(dir, workFolder), err: err}
 }
 
-func defaultStore() Store {
-	if root := os.Getenv("KCM_BIN_DIR"); root != "" {
+func defaultStore(root string) Store {
+	if root != "" {
 		return StoreAt(root)
 	}
 	cache, err := os.UserCacheDir()

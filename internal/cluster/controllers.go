@@ -1,167 +1,172 @@
 package cluster
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"io"
-	"os"
 	"strings"
-	"sync"
 
 	"k8s.io/client-go/rest"
-	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// Controllers is the state of a ControllerManager. The zero value is stopped.
-type Controllers struct {
-	mu        sync.Mutex
-	manager   *kcm.Manager
+// A choice is a kube-controller-manager, and the controllers to run with it.
+type choice struct {
+	binary    string
+	version   binaries.Version
 	selection controllers.Selection
-	// release frees what was made for a manager that runs alone.
-	release func() error
 }
 
-// StartAlone runs the controllers beside an API server that something else started.
-func (c *Controllers) StartAlone(ctx context.Context, managerSettings ManagerSettings, config *rest.Config) (err error) {
-	if config == nil {
-		return errors.New("the config is nil; pass the one that starting the API server returned")
-	}
-	settings := Settings{Envtest: &envtest.Environment{}, Manager: managerSettings}
-	if err := settings.readEnvironment(); err != nil {
-		return err
-	}
-	if settings.existing {
-		logger().Info("USE_EXISTING_CLUSTER is set, so the cluster's own controllers are relied on")
-		return nil
-	}
-	if none, err := controllers.Preselect(managerSettings.lists()...); none || err != nil {
-		return err
-	}
-	options := kcm.Options{Others: config, Collector: rest.CopyConfig(config)}
-	options.Collector.Impersonate = rest.ImpersonationConfig{UserName: kube.CollectorUser}
-	if options.Client, err = kube.NewClient(config); err != nil {
-		return err
-	}
-	release := func() error {
-		options.Client.Close()
-		if options.Guard == nil {
-			return nil
-		}
-		return options.Guard.Close()
-	}
-	defer func() {
-		if err != nil {
-			err = errors.Join(err, release())
-		}
-	}()
-	if options.Binary, options.Server, err = findManager(ctx, settings, options.Client, config.Host); err != nil {
-		return err
-	}
-	if options.Controllers, err = managerSettings.selectFor(ctx, options.Binary); err != nil {
-		return err
-	}
-	if options.Guard, err = newGuard(); err != nil {
-		return err
-	}
-	warnUnguarded(options.Guard.Unguarded())
-	return c.start(ctx, settings, options, release)
+// running is the controllers as they run now. manager is nil if none do.
+type running struct {
+	manager   *kcm.Manager
+	binary    string
+	podsFirst bool
 }
 
-func findManager(ctx context.Context, settings Settings, client *kube.Client, host string) (string, flags.ServerFacts, error) {
-	reach, cancel := context.WithTimeout(ctx, settings.startTimeout)
-	defer cancel()
-	info, err := client.Version(reach)
-	if err != nil {
-		return "", flags.ServerFacts{}, fmt.Errorf("reach the API server at %s: %w; start it first", host, err)
+// findBinaries settles what runs, so that a bad setting fails before any process starts.
+func (c *Cluster) findBinaries(ctx context.Context) error {
+	request := c.config.Binaries
+	none, err := controllers.Preselect(c.config.Lists...)
+	if request.NoManager = none; err != nil {
+		return err
 	}
-	var facts flags.ServerFacts
-	if info.EmulationMinor != "" && info.EmulationMinor != strings.TrimSuffix(info.Minor, "+") {
-		facts.EmulatedVersion = []string{info.EmulationMajor + "." + info.EmulationMinor}
-	}
-	fetcher, err := binaries.NewFetcher(settings.Manager.DefaultIndexURL)
-	if err != nil {
-		return "", facts, err
-	}
-	binary, err := fetcher.ResolveManager(ctx, *settings.Manager.Path, info.GitVersion, host)
-	return binary, facts, err
-}
-
-// start completes options from settings, and starts the manager.
-func (c *Controllers) start(ctx context.Context, settings Settings, options kcm.Options, release func() error) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.manager != nil {
-		return errors.New("the controller manager is already running; Stop it first")
-	}
-	if options.Controllers.Empty() {
-		return nil
-	}
-	*settings.Manager.Path = options.Binary
-	options.Args, options.Timeout, options.Logger = settings.Manager.Args, settings.startTimeout, logger()
-	options.Out, options.Err = attached(settings.Envtest, settings.Manager.Out, settings.Manager.Err)
-	running, err := kcm.Start(ctx, options)
+	fetcher, err := binaries.NewFetcher(c.config.Getenv, c.config.DefaultIndexURL)
 	if err != nil {
 		return err
 	}
-	c.manager, c.selection, c.release = running, options.Controllers, release
-	return nil
-}
-
-// attached applies AttachControlPlaneOutput to a process's writers.
-func attached(env *envtest.Environment, out, err io.Writer) (io.Writer, io.Writer) {
-	if !env.AttachControlPlaneOutput {
-		return out, err
+	found, err := fetcher.Resolve(ctx, request)
+	c.paths, c.chosen.version = found.Paths, found.Server
+	if err == nil && !none {
+		c.chosen, err = choose(ctx, c.config, found.Paths[binaries.ControllerManager], found.Manager)
 	}
-	return cmp.Or[io.Writer](out, os.Stdout), cmp.Or[io.Writer](err, os.Stderr)
-}
-
-// Stop stops the controllers if they run, and reports a process that had died.
-func (c *Controllers) Stop() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.manager == nil {
-		return nil
-	}
-	err := c.manager.Stop()
-	if c.release != nil {
-		err = errors.Join(err, c.release())
-	}
-	c.manager, c.selection, c.release = nil, controllers.Selection{}, nil
 	return err
 }
 
-// Running returns the manager, or why there is none.
-func (c *Controllers) Running() (*kcm.Manager, error) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.manager == nil {
-		return nil, errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one")
+// choose asks the binary which controllers it has, unless every version has those that are wanted.
+func choose(ctx context.Context, cfg config.Config, binary string, version binaries.Version) (choice, error) {
+	selection, err := controllers.Select(controllers.KnownCatalog(), cfg.Lists...)
+	if err != nil || !selection.WithinDefault() {
+		var catalog controllers.Catalog
+		if catalog, err = kcm.ReadCatalog(ctx, binary, cfg.StartTimeout); err == nil {
+			selection, err = controllers.Select(catalog, cfg.Lists...)
+		}
 	}
-	return c.manager, nil
+	return choice{binary: binary, version: version, selection: selection}, err
 }
 
-func (c *Controllers) status(controller string) controllers.Status {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.selection.Has(controller) {
-		return controllers.Status{Controller: controller, State: controllers.Off}
+func (c *Cluster) meetExisting(ctx context.Context) error {
+	if c.config.FastNamespaceDeletion || c.config.FinishPodDeletion {
+		c.logger.Info("FastNamespaceDeletion and FinishPodDeletion do not apply to an existing cluster")
 	}
-	return c.manager.Status(controller)
+	version, facts, err := c.askServer(ctx)
+	c.running.podsFirst = flags.PodsFirst(version, facts, c.config.Manager.Args)
+	return err
 }
 
-// warnUnguarded goes to standard error too, since many suites set no logger.
-func warnUnguarded(reason error) {
-	if reason != nil {
-		const message = "running unguarded: if this process ends without Stop, the control plane keeps running"
-		logger().Info(message, "reason", reason.Error())
-		fmt.Fprintf(os.Stderr, "kcmenv: %s (%v)\n", message, reason)
+// askServer adds what the API server says of itself to what its flags say, if those are known.
+func (c *Cluster) askServer(ctx context.Context) (version string, facts flags.ServerFacts, err error) {
+	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
+	defer cancel()
+	info, err := c.client.Version(ctx)
+	if err != nil {
+		return "", facts, fmt.Errorf("reach the API server at %s: %w; start it first", c.server.Admin.Host, err)
 	}
+	facts = c.plane.Facts()
+	if len(facts.EmulatedVersion) == 0 && info.EmulationMinor != "" && info.EmulationMinor != strings.TrimSuffix(info.Minor, "+") {
+		facts.EmulatedVersion = []string{info.EmulationMajor + "." + info.EmulationMinor}
+	}
+	return info.GitVersion, facts, nil
+}
+
+func (c *Cluster) startAlone(ctx context.Context) error { return c.StartControllers(ctx, c.config) }
+
+// StartControllers starts cfg's controllers beside an API server that is already running.
+func (c *Cluster) StartControllers(ctx context.Context, cfg config.Config) error {
+	if none, err := controllers.Preselect(cfg.Lists...); none || err != nil {
+		return err
+	}
+	cfg.StartTimeout, cfg.AttachOutput = c.config.StartTimeout, c.config.AttachOutput
+	serverVersion, facts, err := c.askServer(ctx)
+	if err != nil {
+		return err
+	}
+	fetcher, err := binaries.NewFetcher(cfg.Getenv, cfg.DefaultIndexURL)
+	if err != nil {
+		return err
+	}
+	binary, version, err := fetcher.ResolveManager(ctx, cfg.Binaries, serverVersion, c.server.Admin.Host)
+	if err != nil {
+		return err
+	}
+	chosen, err := choose(ctx, cfg, binary, version)
+	if err != nil {
+		return err
+	}
+	return c.runControllers(ctx, cfg, chosen, facts)
+}
+
+func (c *Cluster) runControllers(ctx context.Context, cfg config.Config, chosen choice, facts flags.ServerFacts) (err error) {
+	now := running{binary: chosen.binary, podsFirst: flags.PodsFirst(chosen.version.String(), facts, cfg.Manager.Args)}
+	if !chosen.selection.Empty() {
+		if reason := c.guard.Unguarded(); reason != nil {
+			c.logger.Warn(reason, process.UnguardedWarning)
+		}
+		out, errOut := cfg.Output(cfg.Manager.Out, cfg.Manager.Err)
+		now.manager, err = kcm.Start(ctx, kcm.Options{
+			Binary: chosen.binary, Controllers: chosen.selection, Server: facts, Args: cfg.Manager.Args, Out: out, Err: errOut,
+			Client: c.client, Collector: c.server.Collector, Others: c.server.Manager, Guard: c.guard, Timeout: cfg.StartTimeout, Logger: c.logger,
+		})
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.running = now
+	return err
+}
+
+// StopControllers stops the controllers if they run, and reports a process that had died.
+func (c *Cluster) StopControllers() error {
+	c.mu.Lock()
+	manager := c.running.manager
+	c.running.manager = nil
+	c.mu.Unlock()
+	if manager == nil {
+		return nil
+	}
+	return manager.Stop()
+}
+
+func (c *Cluster) now() running {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.running
+}
+
+// Manager returns the running controllers, or nil.
+func (c *Cluster) Manager() *kcm.Manager { return c.now().manager }
+
+// ManagerBinary returns the kube-controller-manager that was last started, or "".
+func (c *Cluster) ManagerBinary() string { return c.now().binary }
+
+// Serves reports whether cfg leads to this cluster's API server.
+func (c *Cluster) Serves(cfg *rest.Config) bool {
+	theirs, _, err := rest.DefaultServerUrlFor(cfg)
+	ours, _, ourErr := rest.DefaultServerUrlFor(c.server.Own)
+	return err == nil && ourErr == nil && theirs.Host == ours.Host
+}
+
+func (c *Cluster) podsFirst() bool { return c.now().podsFirst }
+
+func (c *Cluster) status(controller string) controllers.Status {
+	if c.Existing() {
+		return controllers.Status{State: controllers.Working}
+	} else if manager := c.Manager(); manager != nil {
+		return manager.Status(controller)
+	}
+	return controllers.Status{Controller: controller, State: controllers.Off}
 }

@@ -20,12 +20,12 @@ import (
 // WaitForDeletion waits until the objects are gone, or says why they are not.
 func (c *Cluster) WaitForDeletion(ctx context.Context, objects ...client.Object) error {
 	defer c.syncRecord()
-	return c.deletion.WaitForDeletion(ctx, c.env.Scheme, objects...)
+	return c.explainer().WaitForDeletion(ctx, c.scheme, objects...)
 }
 
 // Reset removes what was created since Start.
 func (c *Cluster) Reset(ctx context.Context) error {
-	if c.settings.existing {
+	if c.Existing() {
 		return errors.New("refusing to reset an existing cluster, which holds what others created; give each test its own kcmtest.Namespace")
 	}
 	return c.finisher.Reset(ctx, c.baseline)
@@ -34,18 +34,18 @@ func (c *Cluster) Reset(ctx context.Context) error {
 // Denials returns what RBAC has refused.
 func (c *Cluster) Denials() ([]audit.Denial, error) {
 	switch {
-	case c.settings.existing:
+	case c.Existing():
 		return nil, errors.New("denials cannot be observed on an existing cluster, whose audit log kcmenv does not have")
-	case c.audit == nil:
+	case c.server.Audit == nil:
 		return nil, errors.New("denials cannot be observed, because the API server's audit flags are set; remove them, or read that audit log")
 	}
-	return c.audit.Denials()
+	return c.server.Audit.Denials()
 }
 
 // AccountConfig returns a config that acts as a service account.
 func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedName, manifests []string) (*rest.Config, error) {
 	return rbac.Request{
-		Account: account, Manifests: manifests, Client: c.client, Config: c.env.Config,
+		Account: account, Manifests: manifests, Client: c.client, Config: c.server.Admin,
 		Aggregates: c.runs(ctx, controllers.ClusterRoleAggregation),
 	}.AccountConfig(ctx)
 }
@@ -53,8 +53,8 @@ func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedNam
 // runs reports whether a controller that sets things up is at work. On an
 // existing cluster, the only sign is what it has set up before.
 func (c *Cluster) runs(ctx context.Context, controller string) bool {
-	if !c.settings.existing {
-		return c.deletion.Status(controller).Runs()
+	if !c.Existing() {
+		return c.status(controller).Runs()
 	}
 	if controller == controllers.ClusterRoleAggregation {
 		view, err := c.client.RbacV1().ClusterRoles().Get(ctx, "view", metav1.GetOptions{})
@@ -75,7 +75,7 @@ func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.N
 
 // AwaitNamespace waits for what the controllers put into a new namespace.
 func (c *Cluster) AwaitNamespace(ctx context.Context, name string) error {
-	return kcm.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.runs(ctx, controller) }, name, logger())
+	return kcm.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.runs(ctx, controller) }, name, c.logger)
 }
 
 // RemoveNamespace deletes a namespace and waits for it, by the fast path where that is allowed.
@@ -84,11 +84,8 @@ func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespa
 	if err := c.client.Delete(ctx, o, metav1.DeleteOptions{}); err != nil {
 		return err
 	}
-	if !c.settings.existing {
+	if !c.Existing() {
 		c.finisher.Sweep(o, true)
 	}
 	return c.WaitForDeletion(ctx, namespace)
 }
-
-// Existing reports whether something else started the cluster.
-func (c *Cluster) Existing() bool { return c.settings.existing }

@@ -72,23 +72,12 @@ func (g Given) Controllers() controllers.List {
 	return controllers.List{Origin: "the --controllers flag", Text: strings.Join(append(added, removed...), ",")}
 }
 
-// Keep returns a function that sets a flag back to what it is now.
-func Keep(args *envtest.Arguments, name string) func() {
-	before := args.Get(name)
-	return func() { args.SetRaw(name, before) }
-}
-
 var legacyName = regexp.MustCompile(`--([\w-]+)=`)
 
-// KeepLegacy is Keep for every flag that the deprecated Args mention.
-func (g Given) KeepLegacy() func() {
-	var restores []func()
+// LegacyNames returns the flags that envtest moves from the deprecated Args into Configure.
+func (g Given) LegacyNames() (names []string) {
 	for _, match := range legacyName.FindAllStringSubmatch(strings.Join(g.Legacy, " "), -1) {
-		restores = append(restores, Keep(g.Configured, match[1]))
+		names = append(names, match[1])
 	}
-	return func() {
-		for _, restore := range restores {
-			restore()
-		}
-	}
+	return names
 }

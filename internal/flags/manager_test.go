@@ -85,8 +85,16 @@ func TestPodsFirst(t *testing.T) {
 		{"1.32.3", flags.ServerFacts{FeatureGates: []string{"A=false, OrderedNamespaceDeletion=true"}}, true},
 		{"1.33.4", flags.ServerFacts{FeatureGates: []string{"kube:OrderedNamespaceDeletion=false"}}, false},
 	} {
-		if got := flags.PodsFirst(test.version, test.cluster); got != test.want {
+		if got := flags.PodsFirst(test.version, test.cluster, envtest.EmptyArguments()); got != test.want {
 			t.Errorf("%+v: got %t", test, got)
+		}
+	}
+	on, off := flags.ServerFacts{FeatureGates: []string{"OrderedNamespaceDeletion=true"}}, "OrderedNamespaceDeletion=false"
+	for _, manager := range []*envtest.Arguments{
+		envtest.EmptyArguments().Set("feature-gates", off), envtest.EmptyArguments().Append("feature-gates", off), envtest.EmptyArguments().Disable("feature-gates"),
+	} {
+		if flags.PodsFirst("1.32.3", on, manager) {
+			t.Errorf("the API server's gate won over the manager's %v", manager.AsStrings(nil))
 		}
 	}
 }

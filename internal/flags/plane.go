@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/util/version"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
 )
 
 // Etcd returns the flags to add to etcd's. A lone member otherwise idles for up
@@ -36,14 +37,14 @@ func AuditFlags() []string {
 }
 
 // PodsFirst reports whether the namespace controller of a version deletes
-// nothing else while a pod remains.
-func PodsFirst(managerVersion string, server ServerFacts) bool {
-	for _, emulated := range server.EmulatedVersion {
+// nothing else while a pod remains. The gate is the manager's, so its own flags win.
+func PodsFirst(managerVersion string, server ServerFacts, manager *envtest.Arguments) bool {
+	for _, emulated := range manager.Get("emulated-version").Get(server.EmulatedVersion) {
 		managerVersion = strings.TrimPrefix(emulated, "kube=")
 	}
 	v, err := version.ParseGeneric(managerVersion)
 	enabled := err != nil || v.AtLeast(version.MajorMinor(1, 33))
-	for _, gate := range strings.Split(strings.Join(server.FeatureGates, ","), ",") {
+	for _, gate := range strings.Split(strings.Join(manager.Get("feature-gates").Get(server.FeatureGates), ","), ",") {
 		if name, value, _ := strings.Cut(gate, "="); strings.TrimPrefix(strings.TrimSpace(name), "kube:") == "OrderedNamespaceDeletion" {
 			enabled, _ = strconv.ParseBool(strings.TrimSpace(value))
 		}

@@ -34,7 +34,7 @@ func newProgram(o Options, name string, selection controllers.Selection, config 
 	if err := os.WriteFile(path, kubeconfig, 0o600); err != nil {
 		return nil, err
 	}
-	log, err := o.Guard.NewLog(name)
+	log, err := o.Guard.Log(name)
 	secondary := selection.Has(controllers.GarbageCollector) && len(selection.Names()) < len(o.Controllers.Names())
 	args := flags.Manager{Controllers: selection, Server: o.Server, Kubeconfig: path, Dir: o.Guard.Dir(), Secondary: secondary}.Args(o.Args)
 	// A process may restart after a test has changed the folder that the binary's

@@ -1,14 +1,20 @@
 package kube
 
 import (
+	"cmp"
 	"context"
+	"fmt"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
 const (
 	// DefaultTimeout bounds a call whose context has no deadline. It allows for the
 	// stock namespace controller's second and third passes.
 	DefaultTimeout = 30 * time.Second
+
+	failurePatience = 5 * time.Second
 
 	firstPause   = 2 * time.Millisecond
 	longestPause = 250 * time.Millisecond
@@ -45,4 +51,24 @@ func Sleep(ctx context.Context, pause time.Duration) bool {
 	case <-time.After(pause):
 		return true
 	}
+}
+
+// AwaitDefaultNamespace waits until a new API server can be used. Like envtest, it
+// puts up with failed requests for five seconds, but it also says why they fail.
+func (c *Client) AwaitDefaultNamespace(ctx context.Context) error {
+	var failure error
+	began := time.Now()
+	err := Poll(ctx, func() (bool, error) {
+		_, exists, err := c.Get(ctx, NamespaceKind(), "", metav1.NamespaceDefault, "")
+		if time.Since(began) > failurePatience {
+			return exists, err
+		} else if ctx.Err() == nil {
+			failure = err
+		}
+		return exists, nil
+	})
+	if err != nil {
+		return fmt.Errorf("wait for the default namespace: %w", cmp.Or(failure, err))
+	}
+	return nil
 }

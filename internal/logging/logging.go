@@ -17,6 +17,7 @@ type Logger struct {
 	to     logr.Logger
 	stderr io.Writer
 	broken sync.Once
+	warned sync.Map
 }
 
 // New returns a Logger that writes to controller-runtime's.
@@ -41,8 +42,11 @@ func (l *Logger) Error(err error, message string) {
 	l.to.Error(err, message)
 }
 
-// Warn also writes to standard error, because many suites set no logger.
+// Warn also writes to standard error, because many suites set no logger. It gives each message once.
 func (l *Logger) Warn(reason error, message string) {
+	if _, repeated := l.warned.LoadOrStore(message, true); repeated {
+		return
+	}
 	l.Info(message, "reason", reason.Error())
 	fmt.Fprintf(l.stderr, "kcmenv: %s: %v\n", message, reason)
 }

@@ -12,6 +12,10 @@ const hasProcessGroups = false
 
 func ownProcessGroup() *syscall.SysProcAttr { return nil }
 
-func killGroup(leader *os.Process) error { return leader.Kill() }
+func killGroup(leader int) {
+	if p, err := os.FindProcess(leader); err == nil {
+		_, _ = p.Kill(), p.Release() // It fails only if the process has just ended.
+	}
+}
 
-func writeExecutable(_, _ string) error { return errors.ErrUnsupported }
+func writeWrapper(_, _ string) error { return errors.ErrUnsupported }

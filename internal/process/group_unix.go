@@ -3,8 +3,11 @@
 package process
 
 import (
+	"cmp"
 	"os"
 	"syscall"
+
+	"golang.org/x/sys/unix"
 )
 
 const hasProcessGroups = true
@@ -13,14 +16,13 @@ func ownProcessGroup() *syscall.SysProcAttr {
 	return &syscall.SysProcAttr{Setpgid: true}
 }
 
-func killGroup(leader *os.Process) error {
-	return syscall.Kill(-leader.Pid, syscall.SIGKILL)
-}
+// killGroup can fail only if the group has just ended.
+func killGroup(leader int) { _ = syscall.Kill(-leader, syscall.SIGKILL) }
 
-// writeExecutable holds off forks while the file is open. A child that
-// inherited the descriptor would make running the file fail as "text file busy".
-func writeExecutable(path, content string) error {
+// writeWrapper writes a script and makes its pipe. It holds off forks meanwhile, because
+// a child that inherited the open file would make running it fail as "text file busy".
+func writeWrapper(path, content string) error {
 	syscall.ForkLock.RLock()
 	defer syscall.ForkLock.RUnlock()
-	return os.WriteFile(path, []byte(content), 0o700)
+	return cmp.Or(os.WriteFile(path, []byte(content), 0o700), unix.Mkfifo(path+pipeSuffix, 0o600))
 }

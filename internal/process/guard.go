@@ -11,6 +11,7 @@ import (
 	"path/filepath"
 	"strings"
 	"sync"
+	"sync/atomic"
 )
 
 // janitorScript reads folder names until its input ends, which the kernel
@@ -31,6 +32,9 @@ for id in $running; do kill -s KILL -- "-$id"; done
 rm -rf -- "$@" || rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }
 `
 
+// UnguardedWarning goes with the reason why a process has no guard.
+const UnguardedWarning = "running unguarded, so the control plane keeps running if this process ends without Stop"
+
 // A Guard owns a temporary folder and the processes started through it. They
 // go when it is closed, or when this process ends in any way.
 type Guard struct {
@@ -38,9 +42,11 @@ type Guard struct {
 	shell    string
 	registry *registry
 
-	janitor   *exec.Cmd
-	lifeline  io.WriteCloser
+	lifeline io.WriteCloser
+	// swept is closed once the janitor has exited.
+	swept     chan struct{}
 	unguarded error
+	wrapped   atomic.Int64
 
 	mu      sync.Mutex
 	adopted []string
@@ -93,7 +99,12 @@ func (g *Guard) startJanitor() error {
 	if err := janitor.Start(); err != nil {
 		return err
 	}
-	g.janitor, g.lifeline = janitor, lifeline
+	g.lifeline, g.swept = lifeline, make(chan struct{})
+	// This also keeps the lifeline from being collected, and so closed, when the caller keeps nothing but a config.
+	go func() {
+		defer close(g.swept)
+		_ = janitor.Wait() // Close reports whatever the janitor failed to remove.
+	}()
 	return nil
 }
 
@@ -123,9 +134,8 @@ func (g *Guard) Close() error {
 		errs = append(errs, log.file.Close())
 	}
 	if g.lifeline != nil {
-		// The removal below reports whatever the janitor failed to do.
 		_ = g.lifeline.Close()
-		_ = g.janitor.Wait()
+		<-g.swept
 	}
 	errs = append(errs, g.registry.close())
 	for _, dir := range append(g.adopted, g.dir) {

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
@@ -27,6 +28,20 @@ func kill(p *Process) {
 	_ = p.WaitOrKill(ctx)
 }
 
+// launch starts a wrapped program as envtest would, with its output in the log "program".
+func launch(t *testing.T, guard *Guard, options WrapOptions, program string, args ...string) (*Wrapper, *exec.Cmd) {
+	log, err := guard.Log("program")
+	kit.Must(t, err)
+	options.LogOut = true
+	wrapper, err := guard.Wrap(program, log, options)
+	kit.Must(t, err)
+	cmd := exec.Command(wrapper.Path, args...)
+	cmd.SysProcAttr = ownProcessGroup()
+	kit.Must(t, cmd.Start())
+	t.Cleanup(func() { _, _ = wrapper.Close(), cmd.Wait() })
+	return wrapper, cmd
+}
+
 func awaitStarted(t *testing.T, log *Log) {
 	kit.Eventually(t, func() error { return kit.Lacks(log.Text(), "started") })
 }
@@ -36,7 +51,7 @@ func TestClosingEndsChildrenAndRemovesFolders(t *testing.T) {
 	tmp, bystander := t.TempDir(), t.TempDir()
 	guard, err := NewGuard(tmp, "run")
 	kit.Must(t, errors.Join(err, guard.Unguarded()))
-	log, err := guard.NewLog("program")
+	log, err := guard.Log("program")
 	kit.Must(t, err)
 	p, err := guard.Start(Command{Path: program, Log: log})
 	kit.Must(t, err)
@@ -59,15 +74,12 @@ func TestClosingEndsChildrenWhoseFolderIsAlreadyGone(t *testing.T) {
 	dir, program := family(t)
 	guard, err := NewGuard(t.TempDir(), "run")
 	kit.Must(t, err)
-	log, err := guard.NewLog("program")
+	log, err := guard.Log("program")
 	kit.Must(t, err)
 	started, err := guard.Start(Command{Path: program, Log: log})
 	kit.Must(t, err)
 	defer kill(started)
-	wrapped := exec.Command(guard.Wrap(program, log, WrapOptions{}).Path)
-	wrapped.Stdout, wrapped.SysProcAttr = log.Tee(nil), ownProcessGroup()
-	kit.Must(t, wrapped.Start())
-	defer func() { _, _ = killGroup(wrapped.Process), wrapped.Wait() }()
+	launch(t, guard, WrapOptions{}, program)
 	kit.Eventually(t, func() error { return kit.Lacks(log.Text(), "started\nstarted") })
 
 	kit.Must(t, errors.Join(os.RemoveAll(guard.Dir()), guard.Close()))
@@ -80,12 +92,11 @@ func TestClosingEndsChildrenWhoseFolderIsAlreadyGone(t *testing.T) {
 func TestAGroupThatEndedIsForgotten(t *testing.T) {
 	guard, err := NewGuard(t.TempDir(), "run")
 	kit.Must(t, err)
-	log, err := guard.NewLog("program")
+	log, err := guard.Log("program")
 	kit.Must(t, err)
 	kit.Must(t, guard.Run(t.Context(), Command{Path: "true", Log: log}))
-	wrapped := exec.Command(guard.Wrap("true", log, WrapOptions{}).Path)
-	wrapped.SysProcAttr = ownProcessGroup()
-	_ = wrapped.Run() // It ends by killing its own group.
+	_, wrapped := launch(t, guard, WrapOptions{}, "true")
+	_ = wrapped.Wait() // It ends by killing its own group.
 
 	// The bystander stands for a later process that got the id of one that ended.
 	bystander := exec.Command("cat")
@@ -106,12 +117,11 @@ func TestNothingStartsOnceTheJanitorHasBegun(t *testing.T) {
 	guard, err := NewGuard(t.TempDir(), "run")
 	kit.Must(t, err)
 	defer guard.Close()
-	log, err := guard.NewLog("program")
+	log, err := guard.Log("program")
 	kit.Must(t, errors.Join(err, os.Remove(filepath.Join(guard.Dir(), gateName))))
 	kit.WantError(t, guard.Run(t.Context(), Command{Path: "echo", Args: []string{"started"}, Log: log}), "program exited")
-	wrapped := exec.Command(guard.Wrap("echo", log, WrapOptions{}).Path, "started")
-	wrapped.Stdout, wrapped.SysProcAttr = log.Tee(nil), ownProcessGroup()
-	_ = wrapped.Run()
+	_, wrapped := launch(t, guard, WrapOptions{}, "echo", "started")
+	_ = wrapped.Wait()
 	if log.Text() != "" {
 		t.Errorf("a program ran, and printed %q", log.Text())
 	}
@@ -123,11 +133,10 @@ func TestWithoutAShellItRunsUnguardedAndSaysSo(t *testing.T) {
 	guard, err := newGuard(tmp, "run", filepath.Join(tmp, "no-sh"))
 	kit.Must(t, err)
 	kit.WantError(t, guard.Unguarded(), "no-sh")
-	log, err := guard.NewLog("program")
+	log, err := guard.Log("program")
 	kit.Must(t, err)
-	if wrapper := guard.Wrap(program, log, WrapOptions{}); wrapper.Path != program || wrapper.Unguarded == nil {
-		t.Errorf("got %+v, want the program itself and the reason", wrapper)
-	}
+	_, err = guard.Wrap(program, log, WrapOptions{})
+	kit.WantError(t, err, "no-sh")
 	p, err := guard.Start(Command{Path: program, Log: log})
 	kit.Must(t, err)
 	awaitStarted(t, log)
@@ -140,21 +149,49 @@ func TestWrapperReportsHowTheBinaryEnded(t *testing.T) {
 	guard, err := NewGuard(t.TempDir(), "run")
 	kit.Must(t, err)
 	defer guard.Close()
-	log, err := guard.NewLog("program")
-	kit.Must(t, err)
-	wrapper := guard.Wrap("/bin/sh", log, WrapOptions{Env: []string{"GREETING=it's here"}})
 	run := func(script string) error {
-		cmd := exec.Command(wrapper.Path, "-c", script)
-		cmd.Stdout, cmd.SysProcAttr = log.Tee(nil), ownProcessGroup()
-		_ = cmd.Run()
-		return wrapper.TakeExitError()
+		wrapper, cmd := launch(t, guard, WrapOptions{Env: []string{"GREETING=it's here"}}, "/bin/sh", "-c", script)
+		_ = cmd.Wait()
+		return wrapper.Close()
 	}
 	kit.WantError(t, run(`echo "$GREETING"; exit 7`), "program exited (exit status 7):\n  it's here")
-	kit.WantError(t, run(`kill -s KILL $$`), "signal: killed")
+	kit.WantError(t, run(`kill -s KILL $$`), "signal: killed", "with no output")
 	kit.WantError(t, run(`exit 255`), "exit status 255")
+	kit.WantError(t, run(`exit 0`), "exit status 0")
 	guard.AbortWrappers()
-	if err := run("echo too late"); err != nil || strings.Contains(log.Text(), "too late") {
+	if err := run("echo too late"); err != nil || strings.Contains(guard.Logs()[0].Text(), "too late") {
 		t.Errorf("the binary ran after the abort: %v", err)
+	}
+}
+
+func TestOnlyAnEndThatNobodyAskedForIsADeath(t *testing.T) {
+	for name, test := range map[string]struct {
+		end  func(*Wrapper, *os.Process) error
+		dies bool
+	}{
+		"SIGTERM to the wrapper": {func(_ *Wrapper, p *os.Process) error { return p.Signal(syscall.SIGTERM) }, false},
+		"SIGTERM to the group":   {func(_ *Wrapper, p *os.Process) error { return syscall.Kill(-p.Pid, syscall.SIGTERM) }, false},
+		"Close":                  {func(w *Wrapper, _ *os.Process) error { return w.Close() }, false},
+		"SIGKILL to the wrapper": {func(_ *Wrapper, p *os.Process) error { return p.Kill() }, true},
+		"SIGKILL to the group":   {func(_ *Wrapper, p *os.Process) error { return syscall.Kill(-p.Pid, syscall.SIGKILL) }, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			dir, program := family(t)
+			guard, err := NewGuard(t.TempDir(), "run")
+			kit.Must(t, err)
+			defer guard.Close()
+			var deaths kit.Buffer
+			wrapper, cmd := launch(t, guard, WrapOptions{Died: func(err error) { fmt.Fprintln(&deaths, err) }}, program)
+			awaitStarted(t, guard.Logs()[0])
+			kit.Must(t, test.end(wrapper, cmd.Process))
+			if test.dies {
+				deaths.AwaitLine(t, "program exited (signal: killed)")
+			}
+			kit.Eventually(t, func() error { return kit.Unless(len(kit.Processes(t, dir)) == 0, "the program or its child runs on") })
+			if err := wrapper.Close(); (err != nil) != test.dies || (deaths.String() != "") != test.dies {
+				t.Errorf("Close returned %v, and the deaths are %q", err, &deaths)
+			}
+		})
 	}
 }
 

@@ -24,15 +24,18 @@ type Log struct {
 	teeMu *sync.Mutex
 }
 
-// NewLog makes the log of the program with the given name.
-func (g *Guard) NewLog(name string) (*Log, error) {
+// Log returns the log of the program with the given name, and makes it if need be.
+func (g *Guard) Log(name string) (*Log, error) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if i := slices.IndexFunc(g.logs, func(log *Log) bool { return log.name == name }); i >= 0 {
+		return g.logs[i], nil
+	}
 	file, err := os.OpenFile(filepath.Join(g.dir, name+".log"), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	log := &Log{name: name, file: file, teeMu: &g.teeMu}
-	g.mu.Lock()
-	defer g.mu.Unlock()
 	g.logs = append(g.logs, log)
 	return log, nil
 }

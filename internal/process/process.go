@@ -84,7 +84,7 @@ func (p *Process) WaitOrKill(ctx context.Context) error {
 	case <-p.done:
 		return ExitError{name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.readFrom(p.offset))}
 	default:
-		_ = killGroup(p.cmd.Process) // It fails only if the process has just exited.
+		killGroup(p.cmd.Process.Pid)
 		<-p.done
 		return nil
 	}

@@ -1,7 +1,8 @@
 package process
 
 import (
-	"errors"
+	"bufio"
+	"context"
 	"fmt"
 	"os"
 	"os/exec"
@@ -11,42 +12,47 @@ import (
 	"syscall"
 )
 
-// wrapperScript stands in for a binary that envtest starts, since envtest
-// reveals neither process ids nor exit statuses. It registers with the janitor,
-// turns envtest's SIGTERM into $signal, and records an exit that nobody asked for.
-// envtest's --help probe has no process group of its own, so it must not register.
+// wrapperScript stands in for a binary that envtest starts, since envtest reveals
+// neither process ids nor exit statuses. It registers with the janitor, and turns
+// envtest's SIGTERM into $signal. It reports on a named pipe, whose closing also
+// tells when the script itself has been killed.
 const wrapperScript = `
-[ "$1" = --help ] && exec "$binary" "$@"
 stopping= child=
-trap 'stopping=1; kill -s "$signal" "$child" 2>/dev/null' TERM
-exec 3>>"$dir/` + journalName + `" && echo "+ $$" >&3 || exit
+exec 3>>"$dir/` + journalName + `" 4<>"$0` + pipeSuffix + `" && echo "+ $$" >&3 || exit
+trap 'stopping=1; echo stopping >&4; kill -s "$signal" "$child" 2>/dev/null' TERM
+echo "started $$" >&4
 if [ -e "$dir/` + gateName + `" ]; then
-	"$binary" "$@" 3>&- &
+	"$binary" "$@" 3>&- 4>&- &
 	child=$!
 	[ -n "$stopping" ] && kill -s "$signal" "$child"
 	while wait "$child" 2>/dev/null; status=$?; kill -0 "$child" 2>/dev/null; do :; done
-	[ -n "$stopping" ] || echo "$status" >"$status_file"
+else
+	echo stopping >&4
 fi
+echo "exited $status" >&4
 echo "- $$" >&3
 kill -s KILL -- "-$$"
 `
 
-// A shell reports a fatal signal as its number plus signalExitBase.
 const (
+	pipeSuffix = ".pipe"
+
+	// A shell reports a fatal signal as its number plus signalExitBase.
 	signalExitBase = 128
 	lastSignal     = 31
 )
 
-// A Wrapper is an executable that runs a binary under a Guard.
+// A Wrapper is an executable that runs a binary, once, under a Guard.
 type Wrapper struct {
-	// Path is what to run. It is the binary itself if Unguarded is set.
+	// Path is what to run.
 	Path string
-	// Unguarded is the reason why there is no wrapper, or nil.
-	Unguarded error
-	// Log is where the caller sends the output.
-	Log *Log
 
-	statusFile string
+	log    *Log
+	offset int64
+	kill   context.CancelFunc
+	done   chan struct{}
+	// status says how the binary ended, if nobody had asked it to.
+	status string
 }
 
 // WrapOptions say how a wrapped binary runs.
@@ -55,38 +61,100 @@ type WrapOptions struct {
 	Graceful bool
 	// Env holds variables of the form NAME=value to add.
 	Env []string
+	// LogOut and LogErr send a stream to the log, in place of where the launcher sends it.
+	LogOut, LogErr bool
+	// SpareFolder is tried, among others, if the Guard's folder is mounted noexec.
+	SpareFolder string
+	// Died is called as soon as the binary ends without having been asked to.
+	Died func(error)
 }
 
-// Wrap returns a stand-in for binary.
-func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) *Wrapper {
-	w := &Wrapper{Path: binary, Unguarded: g.unguarded, Log: log, statusFile: filepath.Join(g.dir, log.name+".status")}
-	if w.Unguarded != nil {
-		return w
+// Wrap returns a stand-in for binary, which must be closed.
+func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) (*Wrapper, error) {
+	if g.unguarded != nil {
+		return nil, g.unguarded
 	}
-	signal := "KILL"
+	path, err := g.placeWrapper(fmt.Sprint("guard-", log.name, "-", g.wrapped.Add(1)), g.script(binary, log, options), options.SpareFolder)
+	if err != nil {
+		return nil, fmt.Errorf("found no folder that allows running a script: %w", err)
+	}
+	// Until the script has opened the pipe, this writer keeps reading it from ending.
+	holder, err := os.OpenFile(path+pipeSuffix, os.O_RDWR, 0)
+	if err != nil {
+		return nil, err
+	}
+	reports, err := os.Open(path + pipeSuffix)
+	if err != nil {
+		_ = holder.Close()
+		return nil, err
+	}
+	closing, kill := context.WithCancel(context.Background())
+	context.AfterFunc(closing, func() { _ = holder.Close() })
+	w := &Wrapper{Path: path, log: log, offset: log.size(), kill: kill, done: make(chan struct{})}
+	go func() {
+		defer close(w.done)
+		defer reports.Close()
+		if w.status = g.followWrapper(closing, reports, holder); w.status != "" && options.Died != nil {
+			options.Died(w.exitError())
+		}
+	}()
+	return w, nil
+}
+
+func (g *Guard) script(binary string, log *Log, options WrapOptions) string {
+	lines, signal := []string{"#!" + g.shell}, "KILL"
 	if options.Graceful {
 		signal = "TERM"
 	}
-	var exports string
 	for _, variable := range options.Env {
-		exports += "export " + Quote(variable) + "\n"
+		lines = append(lines, "export "+Quote(variable))
 	}
-	script := fmt.Sprintf("#!%s\n%sbinary=%s signal=%s dir=%s status_file=%s%s",
-		g.shell, exports, Quote(binary), signal, Quote(g.dir), Quote(w.statusFile), wrapperScript)
-	path, err := g.placeExecutable("guard-"+log.name, script)
-	if err != nil {
-		w.Unguarded = fmt.Errorf("found no folder that allows running a script: %w", err)
-		return w
+	if options.LogOut {
+		lines = append(lines, "exec >>"+Quote(log.file.Name()))
 	}
-	w.Path = path
-	return w
+	if options.LogErr {
+		lines = append(lines, "exec 2>>"+Quote(log.file.Name()))
+	}
+	return fmt.Sprintf("%s\nbinary=%s signal=%s dir=%s%s", strings.Join(lines, "\n"), Quote(binary), signal, Quote(g.dir), wrapperScript)
 }
 
-// placeExecutable falls back on other folders, since ours may be mounted noexec.
-func (g *Guard) placeExecutable(name, script string) (string, error) {
+// followWrapper reads a script's reports until it has gone. It returns how the
+// binary ended, or "" if it was asked to or never ran.
+func (g *Guard) followWrapper(closing context.Context, reports, holder *os.File) string {
+	group, asked := 0, false
+	for lines := bufio.NewScanner(reports); lines.Scan(); {
+		word, argument, _ := strings.Cut(lines.Text(), " ")
+		switch number, _ := strconv.Atoi(argument); {
+		case word == "started":
+			group, _ = number, holder.Close()
+			defer context.AfterFunc(closing, func() { killGroup(number) })()
+		case word == "stopping":
+			asked = true
+		case asked:
+			return ""
+		case number > signalExitBase && number <= signalExitBase+lastSignal:
+			return "signal: " + syscall.Signal(number-signalExitBase).String()
+		default:
+			return "exit status " + argument
+		}
+	}
+	if group == 0 {
+		return ""
+	}
+	// The script was killed, and the binary must not run on with nobody to stop it.
+	killGroup(group)
+	g.registry.remove(group)
+	if asked || closing.Err() != nil {
+		return ""
+	}
+	return "signal: killed"
+}
+
+// placeWrapper falls back on other folders, since ours may be mounted noexec.
+func (g *Guard) placeWrapper(name, script, spareFolder string) (string, error) {
 	place := func(dir string) (string, error) {
 		path := filepath.Join(dir, name)
-		if err := writeExecutable(path, script); err != nil {
+		if err := writeWrapper(path, script); err != nil {
 			return "", err
 		}
 		return exec.LookPath(path)
@@ -96,7 +164,7 @@ func (g *Guard) placeExecutable(name, script string) (string, error) {
 		return path, nil
 	}
 	cache, _ := os.UserCacheDir()
-	for _, parent := range []string{cache, os.Getenv("GOTMPDIR"), "/var/tmp"} {
+	for _, parent := range []string{cache, spareFolder, "/var/tmp"} {
 		if !filepath.IsAbs(parent) {
 			continue
 		}
@@ -112,29 +180,26 @@ func (g *Guard) placeExecutable(name, script string) (string, error) {
 	return "", firstErr
 }
 
-// AbortWrappers stops the wrapped binaries, and turns away whatever starts
+// AbortWrappers kills the wrapped binaries, and turns away whatever starts
 // later. It interrupts a start that envtest is waiting for.
 func (g *Guard) AbortWrappers() {
-	_ = os.Remove(filepath.Join(g.dir, gateName)) // Close is the backstop for this and the signals.
+	_ = os.Remove(filepath.Join(g.dir, gateName)) // Close makes up for a failure of this or the signals.
 	for pid := range g.registry.running() {
 		if p, err := os.FindProcess(pid); err == nil {
-			_ = errors.Join(p.Signal(syscall.SIGTERM), p.Release())
+			_, _ = p.Signal(syscall.SIGTERM), p.Release()
 		}
 	}
 }
 
-// TakeExitError describes how the binary ended, if it did so unasked since the
-// last call. Otherwise it returns nil.
-func (w *Wrapper) TakeExitError() error {
-	content, err := os.ReadFile(w.statusFile)
-	if err != nil {
-		return nil //nolint:nilerr // No file means no such exit.
+// Close kills the binary if it still runs. It returns an ExitError if the binary had ended unasked.
+func (w *Wrapper) Close() error {
+	w.kill()
+	if <-w.done; w.status == "" {
+		return nil
 	}
-	_ = os.Remove(w.statusFile)
-	code := strings.TrimSpace(string(content))
-	status := "exit status " + code
-	if n, _ := strconv.Atoi(code); n > signalExitBase && n <= signalExitBase+lastSignal {
-		status = "signal: " + syscall.Signal(n-signalExitBase).String()
-	}
-	return ExitError{name: w.Log.name, status: status, excerpt: Excerpt(w.Log.Text())}
+	return w.exitError()
+}
+
+func (w *Wrapper) exitError() error {
+	return ExitError{name: w.log.name, status: w.status, excerpt: Excerpt(w.log.readFrom(w.offset))}
 }

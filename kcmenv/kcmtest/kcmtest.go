@@ -10,6 +10,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -54,7 +55,7 @@ func Start(t T, env *kcmenv.Environment) *rest.Config {
 	}
 	t.Cleanup(func() {
 		t.Helper()
-		if c := cluster.Of(env.Envtest()); c != nil && t.Failed() {
+		if c, err := access.Cluster(env); err == nil && t.Failed() {
 			denials, _ := env.Denials() // Where they cannot be observed, there are none to print.
 			for _, denial := range denials {
 				t.Logf("RBAC denial: %s", denial)
@@ -79,7 +80,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 	t.Helper()
 	var c *cluster.Cluster
 	if env != nil {
-		c = cluster.Of(env.Envtest())
+		c, _ = access.Cluster(env)
 	}
 	if c == nil {
 		t.Fatalf("kcmtest.Namespace: the environment is not running; start it first")
@@ -94,7 +95,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 	}
 	t.Cleanup(func() {
 		t.Helper()
-		if cluster.Of(env.Envtest()) != c && !c.Existing() {
+		if now, _ := access.Cluster(env); now != c && !c.Existing() {
 			return // It went with its cluster.
 		}
 		ctx, cancel := limit(t, c)

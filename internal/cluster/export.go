@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -37,16 +38,16 @@ func (c *Cluster) ExportLogs(dir string) error {
 	}
 	c.syncRecord()
 	files := map[string]string{}
-	if !c.settings.existing {
+	if !c.Existing() {
 		files["actions.log"] = joinLines(c.record.Lines())
 	}
 	for _, log := range c.guard.Logs() {
 		files[log.Name()+".log"] = redact(log.Text())
 	}
-	if c.deletion.Client != nil {
+	if c.client != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), exportTimeout)
 		defer cancel()
-		terminating, err := c.deletion.Terminating(ctx)
+		terminating, err := c.explainer().Terminating(ctx)
 		if err != nil {
 			terminating = fmt.Sprintln("unknown:", err)
 		}
@@ -67,16 +68,15 @@ func joinLines(lines []string) string {
 	return strings.Join(lines, "\n") + "\n"
 }
 
-func (c *Cluster) exportArtifacts() error {
-	root := c.settings.artifacts
-	if root == "" || c.guard == nil {
-		return nil
+// exportArtifacts only warns, because CI sets ARTIFACTS for every job, and a suite that passes must not fail over it.
+func (c *Cluster) exportArtifacts() {
+	if c.config.Artifacts == "" || c.guard == nil || c.config.Host == config.Alone {
+		return
 	}
 	// The guarded folder's name is unique among the environments that run now.
-	if err := c.ExportLogs(filepath.Join(root, filepath.Base(c.guard.Dir())+time.Now().Format("-20060102-150405"))); err != nil {
-		return fmt.Errorf("ARTIFACTS: %w", err)
+	if err := c.ExportLogs(filepath.Join(c.config.Artifacts, filepath.Base(c.guard.Dir())+time.Now().Format("-20060102-150405"))); err != nil {
+		c.logger.Warn(err, "the logs were not exported; set ARTIFACTS to a folder that can be written to")
 	}
-	return nil
 }
 
 // Report returns the end of the record and of each log, for a failed test.

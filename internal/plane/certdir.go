@@ -1,4 +1,4 @@
-package cluster
+package plane
 
 import (
 	"errors"
@@ -9,13 +9,13 @@ import (
 	certutil "k8s.io/client-go/util/cert"
 )
 
-func (p *plane) servingCertificate() string {
+func (p *Plane) servingCertificate() string {
 	return filepath.Join(p.server().CertDir, "apiserver.crt")
 }
 
 // trustExistingCertificate serves a CertDir that an earlier run filled. envtest
 // keeps the certificate but not its CA, and would panic for want of one.
-func (p *plane) trustExistingCertificate() error {
+func (p *Plane) trustExistingCertificate() error {
 	certificate, err := os.ReadFile(p.servingCertificate())
 	if errors.Is(err, os.ErrNotExist) {
 		return os.MkdirAll(p.server().CertDir, 0o700)
@@ -30,7 +30,7 @@ func (p *plane) trustExistingCertificate() error {
 }
 
 // checkExistingCertificate refuses one that an earlier run made for another address.
-func (p *plane) checkExistingCertificate() error {
+func (p *Plane) checkExistingCertificate() error {
 	certificates, _ := certutil.CertsFromFile(p.servingCertificate()) // There is usually none.
 	if len(certificates) == 0 || p.server().Address == "" || p.serverFlags().Decided("tls-cert-file") {
 		return nil

@@ -1,0 +1,107 @@
+// Package config turns fields, flags and variables into one value. It is read once
+// for each start and passed by value, so nothing below can change it.
+package config
+
+import (
+	"cmp"
+	"errors"
+	"io"
+	"os"
+	"strings"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/flags"
+)
+
+// A Host says which parts of a cluster kcmenv runs.
+type Host int
+
+const (
+	// Own is a cluster that kcmenv runs whole.
+	Own Host = iota
+	// Existing is somebody else's cluster, with controllers of its own.
+	Existing
+	// Alone is somebody else's API server, beside which kcmenv runs the controllers.
+	Alone
+)
+
+// Fields are the settings of an Environment, or of a ControllerManager by itself.
+type Fields struct {
+	// ManagerOnly is set for the latter.
+	ManagerOnly               bool
+	UseExistingCluster        *bool
+	StartTimeout, StopTimeout time.Duration
+	AttachOutput              bool
+
+	FastNamespaceDeletion, FinishPodDeletion bool
+
+	Binaries binaries.Request
+	// DefaultIndexURL is the public variable, which a suite may have assigned to.
+	DefaultIndexURL string
+	Manager         Manager
+	Extras
+}
+
+// Manager is a ControllerManager's fields, other than its path.
+type Manager struct {
+	Controllers []string
+	Args        *envtest.Arguments
+	Out, Err    io.Writer
+}
+
+// Extras are what a Fleet or the command sets, and an Environment has no field for.
+type Extras struct {
+	// KubeContext is the context of an existing cluster, or "" for the current one.
+	KubeContext string
+	// Artifacts is where Stop exports the logs. ARTIFACTS overrides it.
+	Artifacts string
+}
+
+// A Config is Fields with the variables laid over them.
+type Config struct {
+	Fields
+	Variables
+	Host Host
+	// Lists choose the controllers, each on top of the one before.
+	Lists []controllers.List
+}
+
+// Read reads the variables, with envtest's precedence for its own.
+func Read(fields Fields) (Config, error) {
+	v := ReadVariables()
+	c := Config{Fields: fields, Variables: v}
+	if v.UsesExisting(fields.UseExistingCluster) {
+		c.Host = Existing
+	} else if fields.ManagerOnly {
+		c.Host = Alone
+	}
+	c.Lists = []controllers.List{
+		{Origin: "ControllerManager.Controllers", Text: strings.Join(fields.Manager.Controllers, ",")},
+		v.ControllerList(),
+		flags.Given{Configured: fields.Manager.Args}.Controllers(),
+	}
+	c.Artifacts = cmp.Or(v.Getenv("ARTIFACTS"), fields.Artifacts)
+	c.AttachOutput = fields.AttachOutput || v.Getenv("KUBEBUILDER_ATTACH_CONTROL_PLANE_OUTPUT") == "true"
+
+	var errs [4]error
+	c.FastNamespaceDeletion, errs[0] = v.boolean("KCM_FAST_NAMESPACE_DELETION", fields.FastNamespaceDeletion)
+	c.FinishPodDeletion, errs[1] = v.boolean("KCM_FINISH_POD_DELETION", fields.FinishPodDeletion)
+	c.StartTimeout, errs[2] = v.timeout("KUBEBUILDER_CONTROLPLANE_START_TIMEOUT", fields.StartTimeout)
+	if c.Host != Existing {
+		c.StopTimeout, errs[3] = v.timeout("KUBEBUILDER_CONTROLPLANE_STOP_TIMEOUT", fields.StopTimeout)
+	}
+	c.Binaries.StartTimeout = c.StartTimeout
+	return c, errors.Join(errs[:]...)
+}
+
+// Output returns where a process's two streams go, given the caller's writers.
+func (c Config) Output(out, err io.Writer) (io.Writer, io.Writer) {
+	if !c.AttachOutput {
+		return out, err
+	}
+	return cmp.Or[io.Writer](out, os.Stdout), cmp.Or[io.Writer](err, os.Stderr)
+}

@@ -1,0 +1,71 @@
+package config
+
+import (
+	"fmt"
+	"os"
+	"runtime"
+	"strconv"
+	"strings"
+	"time"
+
+	"k8s.io/utils/ptr"
+
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+)
+
+// Variables are the environment variables at one moment.
+type Variables struct{ values map[string]string }
+
+// ReadVariables is the only place where kcmenv reads its environment.
+func ReadVariables() Variables {
+	values := map[string]string{}
+	for _, variable := range os.Environ() {
+		name, value, _ := strings.Cut(variable, "=")
+		if runtime.GOOS == "windows" {
+			name = strings.ToUpper(name)
+		}
+		values[name] = value
+	}
+	return Variables{values: values}
+}
+
+// Getenv returns a variable's value, or "".
+func (v Variables) Getenv(name string) string { return v.values[name] }
+
+// UsesExisting settles the UseExistingCluster field as envtest does.
+func (v Variables) UsesExisting(field *bool) bool {
+	return ptr.Deref(field, strings.EqualFold(v.Getenv("USE_EXISTING_CLUSTER"), "true"))
+}
+
+// ControllerList returns KCM_CONTROLLERS.
+func (v Variables) ControllerList() controllers.List {
+	return controllers.List{Origin: "KCM_CONTROLLERS", Text: v.Getenv("KCM_CONTROLLERS")}
+}
+
+// boolean lets the variable override the field.
+func (v Variables) boolean(name string, field bool) (bool, error) {
+	text := strings.TrimSpace(v.Getenv(name))
+	if text == "" {
+		return field, nil
+	}
+	value, err := strconv.ParseBool(strings.ToLower(text))
+	if err != nil {
+		return false, fmt.Errorf("%s: %q is not a boolean; set it to true or false", name, text)
+	}
+	return value, nil
+}
+
+// timeout lets the field override the variable, and defaults as envtest does.
+func (v Variables) timeout(name string, field time.Duration) (time.Duration, error) {
+	text := v.Getenv(name)
+	if field != 0 {
+		return field, nil
+	} else if text == "" {
+		return 20 * time.Second, nil
+	}
+	value, err := time.ParseDuration(text)
+	if err != nil {
+		return 0, fmt.Errorf("%s: %q is not a duration; use a form such as 60s", name, text)
+	}
+	return value, nil
+}

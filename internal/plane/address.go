@@ -1,0 +1,132 @@
+package plane
+
+import (
+	"cmp"
+	"fmt"
+	"net"
+	"net/url"
+	"strconv"
+	"strings"
+
+	utilnet "k8s.io/apimachinery/pkg/util/net"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/ledger"
+)
+
+const loopback = "127.0.0.1"
+
+// addresses are where one run listened.
+type addresses struct {
+	serverPort  int
+	etcd        *url.URL
+	webhookHost string
+	webhookPort int
+}
+
+func addressesOf(env envtest.Environment) addresses {
+	a := addresses{webhookHost: env.WebhookInstallOptions.LocalServingHost, webhookPort: env.WebhookInstallOptions.LocalServingPort}
+	if server := env.ControlPlane.APIServer; server != nil {
+		a.serverPort, _ = strconv.Atoi(server.Port) // Zero means any.
+	}
+	if etcd := env.ControlPlane.Etcd; etcd != nil {
+		a.etcd = etcd.URL
+	}
+	return a
+}
+
+func (p *Plane) watchAddresses(l *ledger.Ledger) {
+	ledger.Watch(l, &p.server().Address, &p.server().Port)
+	ledger.Watch(l, &p.server().SecurePort)
+	ledger.Watch(l, &p.etcd().URL)
+}
+
+// settleAddresses gives envtest both an address and a port, however the caller gave
+// either. With only one, envtest would discard it.
+//
+// A port of the previous run is kept if it is free. A caller who assigned it again
+// cannot be told from one who left the field alone, and the latter loses nothing.
+func (p *Plane) settleAddresses() error {
+	server, given := p.server(), p.serverFlags()
+	if last := p.previous.etcd; p.etcd().URL == nil && last != nil && isFree(last.Host) {
+		p.etcd().URL = last
+	}
+	// A template that is not rendered yet parses as neither.
+	if ip := net.ParseIP(given.Value("bind-address")); ip != nil && !ip.IsUnspecified() && server.Address == "" {
+		server.Address = ip.String()
+	}
+	if port, err := strconv.Atoi(given.Value("secure-port")); err == nil && server.Port == "" {
+		server.Port = strconv.Itoa(port)
+	}
+	address, err := net.ResolveIPAddr("ip", strings.Trim(cmp.Or(server.Address, loopback), "[]"))
+	if err == nil && server.Port == "" && server.SecurePort == 0 {
+		if last := p.previous.serverPort; last != 0 && isFree(net.JoinHostPort(address.String(), strconv.Itoa(last))) {
+			server.SecurePort = last
+		} else if server.Address != "" {
+			server.SecurePort, err = tryListening(net.JoinHostPort(address.String(), "0"))
+		}
+	}
+	if err != nil {
+		return fmt.Errorf("the API server's address: %w; give an IP address of this machine", err)
+	} else if server.Port != "" || server.SecurePort != 0 {
+		server.Address = address.String()
+	}
+	p.settleAdvertisedAddress()
+	return nil
+}
+
+func (p *Plane) keepWebhookAddress() {
+	hooks, last := &p.env.WebhookInstallOptions, p.previous.webhookPort
+	if host := cmp.Or(hooks.LocalServingHost, p.previous.webhookHost); hooks.LocalServingPort == 0 && last != 0 && isFree(net.JoinHostPort(host, strconv.Itoa(last))) {
+		hooks.LocalServingHost, hooks.LocalServingPort = host, last
+	}
+}
+
+func isFree(hostPort string) bool {
+	_, err := tryListening(hostPort)
+	return err == nil
+}
+
+func tryListening(hostPort string) (port int, err error) {
+	listener, err := net.Listen("tcp", hostPort)
+	if err != nil {
+		return 0, err
+	}
+	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
+}
+
+// settleAdvertisedAddress steps in only where the API server would exit: when it
+// finds no address to advertise, or none in the family of its Service range.
+func (p *Plane) settleAdvertisedAddress() {
+	given := p.serverFlags()
+	if given.Decided("advertise-address") {
+		return
+	}
+	primaryRange, _, _ := strings.Cut(given.Value("service-cluster-ip-range"), ",")
+	wantsIPv6, fallback := strings.Contains(primaryRange, ":"), net.ParseIP(loopback)
+	if wantsIPv6 {
+		fallback = net.IPv6loopback
+	}
+	usable := func(bind net.IP) net.IP {
+		if ip, err := utilnet.ResolveBindAddress(bind); err == nil && (ip.To4() == nil) == wantsIPv6 {
+			return ip
+		}
+		return nil
+	}
+	bind := net.ParseIP(given.Value("bind-address"))
+	if bind == nil {
+		bind = net.ParseIP(cmp.Or(p.server().Address, loopback))
+	}
+	if usable(bind) != nil {
+		return
+	}
+	if ip := usable(fallback); ip != nil {
+		p.supply(given.Configured, map[string]string{"advertise-address": ip.String()})
+		return
+	}
+	p.supply(given.Configured, map[string]string{"advertise-address": fallback.String()})
+	// Endpoints cannot hold a loopback address, and newer versions refuse to try.
+	if !given.Decided("endpoint-reconciler-type") {
+		p.supply(given.Configured, map[string]string{"endpoint-reconciler-type": "none"})
+	}
+}

@@ -1,0 +1,170 @@
+package plane
+
+import (
+	"errors"
+	"io"
+	"os"
+	"os/exec"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/process"
+)
+
+// hookFlag is the name under which a part waits among its process's flags. It sorts before every real one.
+const hookFlag = ""
+
+var errUnknownEnvtest = errors.New("this version of controller-runtime launches its processes in a way that kcmenv does not know; update kcmenv")
+
+// A part is etcd or the API server, over all its launches. A test may stop and
+// start one through envtest's own methods, and each launch must be guarded.
+//
+// envtest has no hook for that, and Path must go on naming the real binary. But it
+// asks every flag for its value just before a launch. So a part poses as a flag that
+// is never passed, and when asked, puts a wrapper into envtest's state for that launch.
+type part struct {
+	Options
+	// owner is the *envtest.Etcd or *envtest.APIServer, and the next three belong to it.
+	owner    reflect.Value
+	stop     func() error
+	out, err *io.Writer
+
+	log          *process.Log
+	wrap         process.WrapOptions
+	beforeLaunch func()
+	// started is set once a death is no longer for Start to report.
+	started atomic.Bool
+
+	mu       sync.Mutex
+	seen     reflect.Value
+	launches []launch
+}
+
+type launch struct {
+	state reflect.Value
+	began time.Time
+	// wrapper is nil if the launch is unguarded.
+	wrapper *process.Wrapper
+}
+
+func (p *Plane) addPart(part *part, name string, args *envtest.Arguments) (err error) {
+	if part.log, err = part.Guard.Log(name); err != nil {
+		return err
+	}
+	part.wrap.SpareFolder = part.Config.Getenv("GOTMPDIR")
+	part.wrap.Died = func(death error) {
+		if part.started.Load() {
+			part.Logger.Error(death, name+" has died")
+		}
+	}
+	part.seen = part.state()
+	p.parts = append(p.parts, part)
+	watchFlags(&p.lent, args, hookFlag)
+	args.SetRaw(hookFlag, part)
+	return nil
+}
+
+// state returns a pointer to envtest's unexported state of the latest launch, or the
+// zero Value. TestDriftInLaunches checks this against each controller-runtime.
+func (p *part) state() reflect.Value {
+	field := p.owner.Elem().FieldByName("processState")
+	if field.Kind() != reflect.Pointer || field.Elem().Kind() != reflect.Struct {
+		return reflect.Value{}
+	}
+	return reflect.NewAt(field.Type().Elem(), field.UnsafePointer())
+}
+
+// field returns a field of the launch's state, or the zero Value.
+func (l launch) field(name string) reflect.Value {
+	if !l.state.IsValid() {
+		return reflect.Value{}
+	}
+	return l.state.Elem().FieldByName(name)
+}
+
+// isReady is true from when the process first answers until envtest has stopped it.
+func (l launch) isReady() bool {
+	ready := l.field("ready")
+	return ready.Kind() != reflect.Bool || ready.Bool()
+}
+
+// Append implements envtest.Arg.
+func (p *part) Append(...string) envtest.Arg { return p }
+
+// Get implements envtest.Arg. It does nothing when a test only lists the flags.
+func (p *part) Get([]string) []string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	next := launch{state: p.state(), began: time.Now()}
+	if next.state.IsValid() && next.state.Equal(p.seen) {
+		return nil
+	}
+	if p.seen = next.state; p.beforeLaunch != nil {
+		p.beforeLaunch()
+	}
+	var err error
+	if next.wrapper, err = p.interpose(next.field("Path")); err != nil {
+		p.Logger.Warn(err, process.UnguardedWarning)
+	}
+	p.launches = append(p.launches, next)
+	return nil
+}
+
+func (p *part) interpose(path reflect.Value) (*process.Wrapper, error) {
+	if path.Kind() != reflect.String || !path.CanSet() {
+		return nil, errUnknownEnvtest
+	}
+	binary, err := exec.LookPath(path.String())
+	if err != nil {
+		return nil, nil //nolint:nilerr // envtest is about to fail for the same reason.
+	}
+	options := p.wrap
+	options.LogOut, options.LogErr = *p.out == nil, *p.err == nil
+	wrapper, err := p.Guard.Wrap(binary, p.log, options)
+	if err == nil {
+		path.SetString(wrapper.Path)
+	}
+	return wrapper, err
+}
+
+// takeLaunches returns the launches so far, which the caller must close.
+func (p *part) takeLaunches() (taken []launch) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	taken, p.launches = p.launches, nil
+	return taken
+}
+
+// close kills the process if it still runs, and returns its death, if any.
+func (l launch) close() error {
+	if l.wrapper == nil {
+		return nil
+	}
+	return l.wrapper.Close()
+}
+
+// finish stops the process, and returns the deaths among its launches. One that
+// never became ready is left out, because the test's own call to Start has failed.
+func (p *part) finish() error {
+	launches := p.takeLaunches()
+	wasReady := make([]bool, len(launches))
+	for i, l := range launches {
+		wasReady[i] = l.isReady()
+	}
+	var errs []error
+	// envtest may signal a process in the moment between its exit and hearing of that.
+	if err := p.stop(); !errors.Is(err, os.ErrProcessDone) && !errors.Is(err, syscall.ESRCH) {
+		errs = append(errs, err)
+	}
+	for i, l := range launches {
+		if death := l.close(); wasReady[i] {
+			errs = append(errs, death)
+		}
+	}
+	return errors.Join(errs...)
+}

@@ -1,0 +1,115 @@
+// Package plane runs etcd and the API server, or attaches to one that is already
+// there, and installs CRDs and webhooks. It alone changes envtest's structs.
+package plane
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"slices"
+
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/client-go/rest"
+	clientconfig "sigs.k8s.io/controller-runtime/pkg/client/config"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/ledger"
+)
+
+// A Plane is one run of an Environment's envtest fields. It fills them in as envtest does.
+type Plane struct {
+	env envtest.Environment
+	// filled has what callers read back, even after Stop. Left in place, its paths,
+	// certificates and resource versions would spoil the next run, which takes them back.
+	filled ledger.Ledger
+	// lent has what only makes sense during this run, such as its folders. Stop takes it back.
+	lent ledger.Ledger
+	// previous is where the run before this one listened.
+	previous addresses
+
+	crdsInFiles, installed []*apiextensionsv1.CustomResourceDefinition
+	// parts is etcd and the API server, and is empty unless Start has run.
+	parts  []*part
+	signer *signer
+}
+
+// A Server is an API server, whoever started it, and the users that kcmenv has there.
+type Server struct {
+	// Admin is the caller's config, and Own is the one for kcmenv's requests.
+	Admin, Own *rest.Config
+	// Collector and Manager are for the two controller-manager processes.
+	Collector, Manager *rest.Config
+	// CollectorUser and ManagerUser are who those act as. They are empty unless the server is ours.
+	CollectorUser, ManagerUser kube.Identity
+	// Audit is nil unless the audit log is ours.
+	Audit *audit.Log
+}
+
+// New returns a Plane for the caller's fields. If they were used before, previous
+// is the Plane of that run, and what it filled in is taken back.
+func New(fields envtest.Environment, previous *Plane) *Plane {
+	p := &Plane{env: fields}
+	if previous != nil {
+		p.previous = addressesOf(fields)
+		previous.env = fields
+		previous.filled.Revert()
+		p.env = previous.env
+	}
+	env, crds, hooks := &p.env, &p.env.CRDInstallOptions, &p.env.WebhookInstallOptions
+	ledger.Watch(&p.filled, &env.Config)
+	ledger.Watch(&p.filled, &crds.Scheme)
+	ledger.Watch(&p.filled, &crds.WebhookOptions)
+	ledger.Watch(&p.filled, &hooks.LocalServingPort)
+	ledger.Watch(&p.filled, &hooks.LocalServingHost, &hooks.LocalServingCertDir, &env.ControlPlane.KubectlPath)
+	ledger.Watch(&p.filled, &env.KubeConfig, &hooks.LocalServingCAData)
+	ledger.WatchSlice(&p.filled, &env.CRDs)
+	ledger.WatchSlice(&p.filled, &crds.CRDs)
+	ledger.WatchSlice(&p.filled, &crds.Paths)
+	ledger.WatchSlice(&p.filled, &hooks.MutatingWebhooks)
+	ledger.WatchSlice(&p.filled, &hooks.ValidatingWebhooks)
+	return p
+}
+
+// Fields returns the caller's fields as they are now.
+func (p *Plane) Fields() envtest.Environment { return p.env }
+
+// Seal ends the start. Whatever changes in the fields after it is the caller's doing, and is kept.
+func (p *Plane) Seal() {
+	p.filled.Seal()
+	p.lent.Seal()
+}
+
+// Attach uses the API server of the Config field, or else of the usual kubeconfig.
+func (p *Plane) Attach(kubeContext string) (_ Server, err error) {
+	if p.env.Config == nil {
+		if p.env.Config, err = clientconfig.GetConfigWithContext(kubeContext); err != nil {
+			return Server{}, fmt.Errorf("find the existing cluster: %w; set KUBECONFIG or the Config field", err)
+		}
+	}
+	admin, collector := p.env.Config, rest.CopyConfig(p.env.Config)
+	collector.Impersonate = rest.ImpersonationConfig{UserName: kube.CollectorUser}
+	// envtest's own kubeconfig would lack whatever the config keeps in files or gets from a plugin.
+	if len(p.env.KubeConfig) == 0 {
+		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": admin}, "envtest")
+	}
+	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin}, err
+}
+
+// Stop ends the processes that Start ran, and reports any that had died.
+func (p *Plane) Stop() error {
+	var errs []error
+	for _, part := range slices.Backward(p.parts) {
+		errs = append(errs, part.finish())
+	}
+	p.lent.Revert()
+	return errors.Join(errs...)
+}
+
+func (p *Plane) server() *envtest.APIServer { return p.env.ControlPlane.GetAPIServer() }
+
+func (p *Plane) etcd() *envtest.Etcd {
+	p.env.ControlPlane.Etcd = cmp.Or(p.env.ControlPlane.Etcd, &envtest.Etcd{})
+	return p.env.ControlPlane.Etcd
+}

@@ -1,0 +1,183 @@
+package plane
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"reflect"
+	"time"
+
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/ledger"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/process"
+)
+
+// startAttempts is envtest's number.
+const startAttempts = 5
+
+// Options are what Start needs besides the caller's fields.
+type Options struct {
+	Config config.Config
+	// Paths has each binary by name.
+	Paths map[string]string
+	// Signer asks for a CA that the API server trusts, to sign client certificates with.
+	Signer bool
+	Guard  *process.Guard
+	Record *audit.Record
+	Logger *logging.Logger
+}
+
+// Start runs etcd and the API server. Even if it fails, the Plane must be stopped,
+// and the Server's audit log closed.
+func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
+	p.fill(o)
+	if s.Audit, err = p.enableAudit(o); err != nil {
+		return s, err
+	}
+	if err := p.prepare(o); err != nil {
+		return s, err
+	}
+	if err := p.launch(ctx, o); err != nil {
+		return s, err
+	}
+	s.CollectorUser = kube.Identity{UserName: kube.CollectorUser, Groups: p.collectorGroups()}
+	s.ManagerUser = kube.Identity{UserName: kube.ManagerUser, Groups: []string{kube.AdminGroup}}
+	var errs [4]error
+	s.Admin, errs[0] = p.user("admin", kube.AdminGroup)
+	s.Own, errs[1] = p.user(kube.OwnUser, kube.AdminGroup)
+	s.Collector, errs[2] = p.user(s.CollectorUser.UserName, s.CollectorUser.Groups...)
+	s.Manager, errs[3] = p.user(s.ManagerUser.UserName, s.ManagerUser.Groups...)
+	if err := cmp.Or(errs[:]...); err != nil {
+		return s, err
+	}
+	if p.env.Config = s.Admin; len(p.env.KubeConfig) == 0 {
+		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": s.Admin}, "envtest")
+	}
+	return s, err
+}
+
+// fill sets the fields that envtest's Start would.
+func (p *Plane) fill(o Options) {
+	env, server, etcd, c := &p.env, p.server(), p.etcd(), o.Config
+	ledger.Watch(&p.filled, &server.Path, &etcd.Path)
+	ledger.Watch(&p.filled, &server.Out, &server.Err, &etcd.Out, &etcd.Err)
+	p.watchAddresses(&p.filled)
+	etcd.Path, server.Path, env.ControlPlane.KubectlPath = o.Paths[binaries.Etcd], o.Paths[binaries.APIServer], o.Paths[binaries.Kubectl]
+	env.ControlPlaneStartTimeout, env.ControlPlaneStopTimeout, env.AttachControlPlaneOutput = c.StartTimeout, c.StopTimeout, c.AttachOutput
+	etcd.StartTimeout, etcd.StopTimeout, server.StartTimeout, server.StopTimeout = c.StartTimeout, c.StopTimeout, c.StartTimeout, c.StopTimeout
+	etcd.Out, etcd.Err = c.Output(etcd.Out, etcd.Err)
+	server.Out, server.Err = c.Output(server.Out, server.Err)
+}
+
+// prepare lends the two processes their folders and flags, and has each of their launches guarded.
+func (p *Plane) prepare(o Options) (err error) {
+	server, etcd := p.server(), p.etcd()
+	etcdPart := &part{Options: o, owner: reflect.ValueOf(etcd), stop: etcd.Stop, out: &etcd.Out, err: &etcd.Err}
+	serverPart := &part{Options: o, owner: reflect.ValueOf(server), stop: server.Stop, out: &server.Out, err: &server.Err}
+	// Data in a folder of the caller's must survive, so only then is etcd given time to stop.
+	etcdPart.wrap.Graceful = etcd.DataDir != "" || p.etcdFlags().Decided("data-dir", "wal-dir", "config-file")
+	// At Go's default, collecting its own garbage takes about a tenth of the API server's start.
+	if o.Config.Getenv("GOGC") == "" {
+		serverPart.wrap.Env = []string{"GOGC=200"}
+	}
+	if o.Signer {
+		if p.signer, err = newSigner(server, o.Guard.Dir()); err != nil {
+			return err
+		}
+		serverPart.beforeLaunch = p.signer.interpose
+	}
+	p.watchLegacyArgs(&p.lent)
+	watchFlags(&p.lent, server.Configure(), clientCAFlag)
+	// envtest lists the flags before the signer sets this one, so it must be there already.
+	server.Configure().SetRaw(clientCAFlag, server.Configure().Get(clientCAFlag))
+	p.supply(etcd.Configure(), flags.Etcd(p.etcdFlags()))
+	return errors.Join(
+		p.addPart(etcdPart, binaries.Etcd, etcd.Configure()), p.addPart(serverPart, binaries.APIServer, server.Configure()),
+		p.lendFolder(&etcd.DataDir, o.Guard, "etcd"), p.lendFolder(&server.CertDir, o.Guard, "certs"), p.trustExistingCertificate(),
+	)
+}
+
+// lendFolder fills in a folder of ours, unless the caller gave one.
+func (p *Plane) lendFolder(field *string, guard *process.Guard, name string) error {
+	if *field != "" {
+		return nil
+	}
+	ledger.Watch(&p.lent, field)
+	*field = filepath.Join(guard.Dir(), name)
+	return os.Mkdir(*field, 0o700)
+}
+
+// launch tries as often as envtest, but begins no attempt after twice the time-out.
+// So a process that hangs is tried twice, and not five times.
+func (p *Plane) launch(ctx context.Context, o Options) error {
+	// The output goes to the logs too, but callers must find their own writers in the fields.
+	var teed ledger.Ledger
+	defer teed.Revert()
+	for _, part := range p.parts {
+		ledger.Watch(&teed, part.out, part.err)
+		*part.out, *part.err = part.log.Tee(*part.out), part.log.Tee(*part.err)
+	}
+	defer context.AfterFunc(ctx, o.Guard.AbortWrappers)()
+	for attempt, began := 1, time.Now(); ; attempt++ {
+		var tried ledger.Ledger
+		p.watchAddresses(&tried)
+		p.watchLegacyArgs(&tried)
+		if err := cmp.Or(p.settleAddresses(), p.checkExistingCertificate()); err != nil {
+			return err
+		}
+		err := p.env.ControlPlane.Start()
+		if err == nil && ctx.Err() == nil {
+			for _, part := range p.parts {
+				part.started.Store(true)
+			}
+			return nil
+		}
+		if err = p.abandonAttempt(err); ctx.Err() != nil {
+			return context.Cause(ctx)
+		} else if attempt == startAttempts || time.Since(began) > 2*o.Config.StartTimeout {
+			return err
+		}
+		o.Logger.Info("the control plane failed to start; trying again", "reason", err.Error())
+		tried.Revert()
+	}
+}
+
+// abandonAttempt ends what still runs, and replaces envtest's error, which calls every failure a time-out.
+func (p *Plane) abandonAttempt(err error) error {
+	var death error
+	explained := fmt.Errorf("start the control plane: %w", err)
+	for _, part := range p.parts {
+		for _, l := range part.takeLaunches() {
+			death = cmp.Or(death, l.close())
+			// The API server is launched only once etcd is ready, so the last launch is the one to judge.
+			explained = fmt.Errorf("start the control plane: %w", err)
+			if timeout := part.Config.StartTimeout; time.Since(l.began) >= timeout {
+				explained = fmt.Errorf("%s is not ready after %s; raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine%s",
+					part.log.Name(), timeout, process.Excerpt(part.log.Text()))
+			} else if l.wrapper == nil {
+				explained = fmt.Errorf("%w; %s logged%s", explained, part.log.Name(), process.Excerpt(part.log.Text()))
+			}
+		}
+	}
+	return cmp.Or(death, explained)
+}
+
+// user returns a config for a new user, with the rate limits of envtest's administrator.
+func (p *Plane) user(name string, groups ...string) (*rest.Config, error) {
+	user, err := p.env.ControlPlane.AddUser(envtest.User{Name: name, Groups: groups}, &rest.Config{QPS: 1000, Burst: 2000})
+	if err != nil {
+		return nil, fmt.Errorf("provision user %q: %w", name, err)
+	}
+	return user.Config(), nil
+}
