@@ -2,6 +2,7 @@ package explain
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -9,7 +10,6 @@ import (
 	"time"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -18,6 +18,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 const (
@@ -32,38 +33,67 @@ func (c Cluster) WaitForDeletion(ctx context.Context, scheme *runtime.Scheme, ob
 	began := time.Now()
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	// A deadline that is near, or past, still deserves a look and an explanation.
-	grace, cancelGrace := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
-	defer cancelGrace()
-	targets, err := c.identify(grace, scheme, objects)
-	if err != nil {
-		return err
-	}
-	err = kube.Poll(ctx, func() (bool, error) {
-		for len(targets) > 0 {
-			t := targets[0]
-			_, exists, err := c.Client.Get(ctx, t.Kind, t.Namespace, t.Name, t.UID)
-			if apierrors.IsForbidden(err) || apierrors.IsUnauthorized(err) {
-				return false, fmt.Errorf("wait for %s: %w", t, err)
-			} else if exists || err != nil {
-				return false, nil //nolint:nilerr // If the error lasts, the explanation gives it.
+	var targets []kube.Object
+	identified := false
+	look := func(ctx context.Context) (done bool, err error) {
+		if !identified {
+			if targets, err = c.identify(ctx, scheme, objects); err != nil {
+				return false, err
 			}
-			targets = targets[1:]
+			identified = true
+		}
+		for ; len(targets) > 0; targets = targets[1:] {
+			t := targets[0]
+			if _, exists, err := c.Client.Get(ctx, t.Kind, t.Namespace, t.Name, t.UID); exists || err != nil {
+				return false, requestFailed(t.String(), err)
+			}
 		}
 		return true, nil
+	}
+	err := kube.Poll(ctx, func() (bool, error) {
+		done, err := look(ctx)
+		if errors.As(err, &passingError{}) {
+			return false, nil
+		}
+		return done, err
 	})
 	// Ginkgo's time-outs cancel a context, and do not give it a deadline.
 	if err == nil || ctx.Err() == nil {
 		return err
 	}
-	return c.stuck(ctx, targets, time.Since(began))
+
+	// A deadline that was near, or past, still deserves a look and an explanation.
+	ended, waited := ctx.Err(), time.Since(began).Round(100*time.Millisecond)
+	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
+	defer cancel()
+	if !identified {
+		if _, err := look(ctx); !identified && errors.As(err, &passingError{}) {
+			return StuckError{report: fmt.Sprintf("the API server has not answered after %s: %v", waited, err), ended: ended}
+		} else if !identified {
+			return err
+		}
+	}
+	return c.stuck(ctx, targets, ended, waited)
+}
+
+// A passingError is a failed request that is worth repeating, since the API server may be paused or restarting.
+type passingError struct{ error }
+
+func requestFailed(subject string, err error) error {
+	if err == nil {
+		return nil
+	}
+	if err = fmt.Errorf("look for %s: %w", subject, err); kube.Refused(err) {
+		return err
+	}
+	return passingError{err}
 }
 
 // identify finds each object's kind and UID, and leaves out those known to be gone.
 func (c Cluster) identify(ctx context.Context, scheme *runtime.Scheme, objects []client.Object) ([]kube.Object, error) {
 	api, err := c.Client.Discover(ctx)
 	if err != nil {
-		return nil, err
+		return nil, requestFailed("the objects' kinds", err)
 	}
 	var targets []kube.Object
 	for i, object := range objects {
@@ -76,25 +106,29 @@ func (c Cluster) identify(ctx context.Context, scheme *runtime.Scheme, objects [
 		}
 		kind, served := api.Find(gvk.GroupKind())
 		if !served {
-			kind, served = c.undiscovered(ctx, gvk.GroupKind())
+			if kind, served, err = c.undiscovered(ctx, gvk.GroupKind()); err != nil {
+				return nil, requestFailed("the CRD of "+gvk.Kind, err)
+			}
 		}
 		target := kube.Object{Kind: kind, ObjectMeta: metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID()}}
 		switch {
 		case target.Name == "":
 			return nil, fmt.Errorf("the %s to wait for has no name", gvk.Kind)
 		case !served && slices.ContainsFunc(api.Unavailable, func(gv schema.GroupVersion) bool { return gv.Group == gvk.Group }):
-			return nil, fmt.Errorf("cannot look for %s %s: APIService %s.%s is unavailable", gvk.Kind, target.Name, gvk.Version, gvk.Group)
+			return nil, fmt.Errorf("cannot look for %s %s: APIService %s.%s is unavailable", gvk.Kind, printable.Name(target.Name), gvk.Version, gvk.Group)
 		case !served && target.UID == "":
 			return nil, fmt.Errorf("the API server serves no kind %s; check the object's apiVersion and kind", gvk.GroupKind())
 		case served && kind.Version == "":
-			return nil, fmt.Errorf("cannot look for %s %s: its CustomResourceDefinition serves no version; serve one", gvk.Kind, target.Name)
+			return nil, fmt.Errorf("cannot look for %s %s: its CustomResourceDefinition serves no version; serve one", gvk.Kind, printable.Name(target.Name))
 		case !served:
 			continue // It existed once, so it went with its CRD.
 		case kind.Namespaced && target.Namespace == "":
 			return nil, fmt.Errorf("%s to wait for has no namespace", target)
 		case target.UID == "":
 			found, exists, err := c.Client.Get(ctx, kind, target.Namespace, target.Name, "")
-			if !exists && err == nil {
+			if err != nil {
+				return nil, requestFailed(target.String(), err)
+			} else if !exists {
 				continue
 			}
 			target.UID = found.UID
@@ -106,10 +140,12 @@ func (c Cluster) identify(ctx context.Context, scheme *runtime.Scheme, objects [
 
 // undiscovered finds a kind by its CRD, which may be too new for discovery, or
 // may keep its objects but serve no version.
-func (c Cluster) undiscovered(ctx context.Context, groupKind schema.GroupKind) (kube.Kind, bool) {
+func (c Cluster) undiscovered(ctx context.Context, groupKind schema.GroupKind) (kube.Kind, bool, error) {
 	crds, err := c.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions().List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return kube.Kind{}, false
+	if kube.Refused(err) {
+		return kube.Kind{}, false, nil // For this user, discovery has the last word.
+	} else if err != nil {
+		return kube.Kind{}, false, err
 	}
 	for _, crd := range crds.Items {
 		if crd.Spec.Group != groupKind.Group || crd.Spec.Names.Kind != groupKind.Kind {
@@ -122,9 +158,9 @@ func (c Cluster) undiscovered(ctx context.Context, groupKind schema.GroupKind) (
 				kind.Version = version.Name
 			}
 		}
-		return kind, true
+		return kind, true, nil
 	}
-	return kube.Kind{}, false
+	return kube.Kind{}, false, nil
 }
 
 func kindOf(object client.Object, scheme *runtime.Scheme) (schema.GroupVersionKind, error) {
@@ -139,33 +175,32 @@ func kindOf(object client.Object, scheme *runtime.Scheme) (schema.GroupVersionKi
 	return schema.GroupVersionKind{}, fmt.Errorf("the kind of %T %q is unknown; add its type to the Environment's Scheme, or set its apiVersion and kind", object, object.GetName())
 }
 
-// A stuckError is a time-out with its causes.
-type stuckError struct {
+// A StuckError is a time-out with its causes.
+type StuckError struct {
+	// Objects are those that were waited for, and may still be there.
+	Objects []kube.Object
+
 	report string
 	ended  error
 }
 
-func (e stuckError) Error() string { return e.report }
+func (e StuckError) Error() string { return e.report }
 
-func (e stuckError) Unwrap() error { return e.ended }
+func (e StuckError) Unwrap() error { return e.ended }
 
 // stuck returns nil if the objects have gone after all.
-func (c Cluster) stuck(ctx context.Context, targets []kube.Object, waited time.Duration) error {
-	ended := ctx.Err()
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
-	defer cancel()
-	waited = waited.Round(100 * time.Millisecond)
+func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, waited time.Duration) error {
 	var reports []string
 	for i, target := range targets {
-		if len(reports) == maxExplained || ctx.Err() != nil {
+		if len(reports) == maxExplained || i > 0 && ctx.Err() != nil {
 			reports = append(reports, fmt.Sprintf("and up to %d more objects", len(targets)-i))
 			break
 		}
-		subject := fmt.Sprintf("%s %q", strings.ToLower(target.Kind.Name), kube.QualifiedName(target.Namespace, target.Name))
+		subject := fmt.Sprintf("%s %q", strings.ToLower(target.Kind.Name), strings.TrimPrefix(target.Namespace+"/"+target.Name, "/"))
 		o, exists, err := c.Client.Get(ctx, target.Kind, target.Namespace, target.Name, target.UID)
 		switch {
 		case err != nil:
-			reports = append(reports, fmt.Sprintf("%s may still exist after %s:\n  %s: cannot be read: %v", subject, waited, target, err))
+			reports = append(reports, fmt.Sprintf("%s may still exist after %s:\n  %s: cannot be read: %s", subject, waited, target, printable.Line(err.Error())))
 		case exists && o.Terminating():
 			reports = append(reports, fmt.Sprintf("%s is still terminating after %s:\n%s", subject, waited, c.Explain(ctx, o)))
 		case exists:
@@ -175,5 +210,5 @@ func (c Cluster) stuck(ctx context.Context, targets []kube.Object, waited time.D
 	if len(reports) == 0 {
 		return nil
 	}
-	return stuckError{report: strings.Join(reports, "\n"), ended: ended}
+	return StuckError{Objects: targets, report: strings.Join(reports, "\n"), ended: ended}
 }

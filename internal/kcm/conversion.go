@@ -57,7 +57,8 @@ func (c crd) stall(ctx context.Context, client *kube.Client, kind kube.Kind) err
 			err = failed.Err
 		}
 	}
-	if err != nil && ctx.Err() == nil && kube.BlamesConversion(err) {
+	// An API server that answers nothing at all is not the webhook's fault.
+	if err != nil && kube.BlamesConversion(err) && client.Responds(ctx, conversionCheck) {
 		return stallError{crd: c, err: err}
 	}
 	return nil

@@ -21,7 +21,12 @@ import (
 	"k8s.io/client-go/util/connrotation"
 )
 
-const dialTimeout = 30 * time.Second
+const (
+	dialTimeout = 30 * time.Second
+
+	// PingPath is what Responds asks for.
+	PingPath = "/livez/ping"
+)
 
 // A Client has no rate limit, logs no warnings, and owns its connections.
 type Client struct {
@@ -77,6 +82,13 @@ func (c *Client) Close() { c.dialer.CloseAll() }
 func (c *Client) Healthy(ctx context.Context) bool {
 	err := c.Discovery().RESTClient().Get().AbsPath("/healthz").Do(ctx).Error()
 	return err == nil || Refused(err)
+}
+
+// Responds reports whether the API server answers at all within a time.
+func (c *Client) Responds(ctx context.Context, limit time.Duration) bool {
+	ctx, cancel := context.WithTimeout(ctx, limit)
+	defer cancel()
+	return !Unreachable(c.Discovery().RESTClient().Get().AbsPath(PingPath).Do(ctx).Error())
 }
 
 // Unreachable reports whether a request failed with no answer from the API server.
