@@ -49,6 +49,8 @@ type Cluster struct {
 	mu sync.Mutex
 	// running is what may change later, when a test stops and starts the controllers.
 	running running
+	// asked holds what the caller has made or waited for through kcmenv, on an existing cluster.
+	asked []kube.Object
 }
 
 // Start starts the parts of a cluster that cfg.Host calls for. If it fails, nothing is left running.

@@ -7,10 +7,12 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -47,7 +49,7 @@ func (c *Cluster) ExportLogs(dir string) error {
 	if c.client != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), exportTimeout)
 		defer cancel()
-		terminating, err := c.explainer().Terminating(ctx)
+		terminating, err := c.terminating(ctx)
 		if err != nil {
 			terminating = fmt.Sprintln("unknown:", err)
 		}
@@ -59,6 +61,27 @@ func (c *Cluster) ExportLogs(dir string) error {
 		}
 	}
 	return nil
+}
+
+// terminating keeps to what the caller has asked about where the rest belongs to other people.
+func (c *Cluster) terminating(ctx context.Context) (string, error) {
+	if !c.Existing() {
+		return c.explainer().Terminating(ctx)
+	}
+	c.mu.Lock()
+	asked := slices.Clone(c.asked)
+	c.mu.Unlock()
+	return c.explainer().TerminatingAmong(ctx, asked)
+}
+
+func (c *Cluster) noteAsked(objects ...kube.Object) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, o := range objects {
+		if c.Existing() && !slices.ContainsFunc(c.asked, func(known kube.Object) bool { return known.UID == o.UID }) {
+			c.asked = append(c.asked, o)
+		}
+	}
 }
 
 func joinLines(lines []string) string {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
@@ -20,7 +21,11 @@ import (
 // WaitForDeletion waits until the objects are gone, or says why they are not.
 func (c *Cluster) WaitForDeletion(ctx context.Context, objects ...client.Object) error {
 	defer c.syncRecord()
-	return c.explainer().WaitForDeletion(ctx, c.scheme, objects...)
+	err := c.explainer().WaitForDeletion(ctx, c.scheme, objects...)
+	if stuck := (explain.StuckError{}); errors.As(err, &stuck) {
+		c.noteAsked(stuck.Objects...)
+	}
+	return err
 }
 
 // Reset removes what was created since Start.
@@ -70,7 +75,11 @@ func (c *Cluster) runs(ctx context.Context, controller string) bool {
 
 // CreateNamespace creates a namespace with a generated name.
 func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.Namespace, error) {
-	return c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
+	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
+	if err == nil {
+		c.noteAsked(kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta})
+	}
+	return namespace, err
 }
 
 // AwaitNamespace waits for what the controllers put into a new namespace.

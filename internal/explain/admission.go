@@ -15,7 +15,7 @@ func dryRun() []string { return []string{metav1.DryRunAll} }
 
 // refuses reports, and says, whether admission refuses an actor's dry run.
 func (e *explainer) refuses(ctx context.Context, actor kube.Identity, o kube.Object, attempt string, request func(context.Context) error) bool {
-	if e.hung {
+	if e.hung || !e.mayProbe(o) {
 		return false
 	}
 	err := e.Client.Probe(ctx, func(ctx context.Context) error { return request(kube.As(ctx, actor)) })
@@ -24,6 +24,11 @@ func (e *explainer) refuses(ctx context.Context, actor kube.Identity, o kube.Obj
 	}
 	e.say(o, fmt.Sprintf("%s fails: %v", attempt, err))
 	return true
+}
+
+// mayProbe keeps dry runs away from other people's objects, whose webhooks would see them.
+func (e *explainer) mayProbe(o kube.Object) bool {
+	return !e.Existing || o.UID == e.subject.UID || e.subject.Kind.Is("namespaces") && o.Namespace == e.subject.Name
 }
 
 func (e *explainer) refusesDelete(ctx context.Context, actor kube.Identity, o kube.Object) bool {

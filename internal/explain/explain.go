@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -42,6 +43,7 @@ type Cluster struct {
 // An explainer follows the chain of causes from one object.
 type explainer struct {
 	Cluster
+	subject  kube.Object
 	api      kube.API
 	listings map[string]kube.Listing
 	visited  sets.Set[types.UID]
@@ -57,7 +59,7 @@ func (c Cluster) Explain(ctx context.Context, o kube.Object) string {
 	if err != nil {
 		return "  " + err.Error()
 	}
-	e := &explainer{Cluster: c, api: api, listings: map[string]kube.Listing{}, visited: sets.New[types.UID]()}
+	e := &explainer{Cluster: c, subject: o, api: api, listings: map[string]kube.Listing{}, visited: sets.New[types.UID]()}
 	e.explain(ctx, o)
 	if ctx.Err() != nil {
 		e.add("the API server was too slow to find every cause")
@@ -183,16 +185,46 @@ func (c Cluster) Terminating(ctx context.Context) (string, error) {
 	if err != nil {
 		return "", err
 	}
+	return c.describe(ctx, c.Client.List(ctx, api.Kinds, "")), nil
+}
+
+// TerminatingAmong is Terminating for some objects alone, and the contents of any namespaces among them.
+func (c Cluster) TerminatingAmong(ctx context.Context, objects []kube.Object) (string, error) {
+	discover := sync.OnceValues(func() (kube.API, error) { return c.Client.Discover(ctx) })
+	var found kube.Listing
+	for _, wanted := range objects {
+		o, exists, err := c.Client.Get(ctx, wanted.Kind, wanted.Namespace, wanted.Name, wanted.UID)
+		if err != nil {
+			return "", err
+		} else if exists {
+			found.Objects = append(found.Objects, o)
+		}
+		if exists && o.Kind.Is("namespaces") {
+			api, err := discover()
+			if err != nil {
+				return "", err
+			}
+			contents := c.Client.List(ctx, api.Kinds, o.Name)
+			found.Objects, found.Failed = append(found.Objects, contents.Objects...), append(found.Failed, contents.Failed...)
+		}
+	}
+	return c.describe(ctx, found), nil
+}
+
+func (c Cluster) describe(ctx context.Context, listing kube.Listing) string {
 	var report strings.Builder
-	listing := c.Client.List(ctx, api.Kinds, "")
-	for i, o := range kube.Filter(listing.Objects, kube.Object.Terminating) {
+	described := sets.New[types.UID]()
+	for _, o := range listing.Objects {
+		if !o.Terminating() || described.Has(o.UID) {
+			continue
+		}
 		fmt.Fprintf(&report, "%s, finalizers %q\n", o, o.Finalizers)
-		if i < maxExplained {
+		if described.Insert(o.UID).Len() <= maxExplained {
 			fmt.Fprintln(&report, c.Explain(ctx, o))
 		}
 	}
 	for _, failed := range listing.Failed {
 		fmt.Fprintln(&report, failed.Error())
 	}
-	return report.String(), nil
+	return report.String()
 }
