@@ -2,6 +2,7 @@ package audit
 
 import (
 	"bufio"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,7 +11,14 @@ import (
 	"slices"
 	"sync"
 	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
+
+const pingPatience = 2 * time.Second
+
+var errLost = errors.New("the API server could not write all of its audit log; " +
+	"make room in the temporary folder or set TMPDIR to another, and leave its audit flags as they are")
 
 // A Log follows an audit log file that was written under Policy.
 type Log struct {
@@ -25,6 +33,9 @@ type Log struct {
 	denied  map[Denial]bool
 	// writing holds the namespace of each unfinished write, by audit id.
 	writing map[string]string
+	// pings counts the requests that Check has made, and lost is set once an event has gone missing.
+	pings int
+	lost  bool
 }
 
 // NewLog creates the file at path, and reports the controllers' actions to record.
@@ -90,7 +101,10 @@ func (l *Log) drain() error {
 			return err
 		}
 		var e event
-		if json.Unmarshal(l.partial, &e) == nil {
+		// A write that a full disk cut short leaves half a line, which runs into the next.
+		if json.Unmarshal(l.partial, &e) != nil {
+			l.lose()
+		} else {
 			l.handle(&e)
 		}
 		l.partial = l.partial[:0]
@@ -105,6 +119,9 @@ func (l *Log) handle(e *event) {
 		return
 	}
 	delete(l.writing, e.AuditID)
+	if e.User.Username == kube.OwnUser {
+		l.pings++
+	}
 	for _, denial := range denialsOf(e) {
 		if !l.denied[denial] {
 			l.denied[denial] = true
@@ -114,30 +131,63 @@ func (l *Log) handle(e *event) {
 	l.actions.observe(e)
 }
 
+func (l *Log) lose() {
+	if !l.lost {
+		l.actions.record.markIncomplete(errLost)
+	}
+	l.lost = true
+}
+
+// Check returns an error unless the log has had every event so far. The API server
+// serves on when it cannot write one, so Check makes a request and looks for it.
+func (l *Log) Check(ctx context.Context, client *kube.Client) error {
+	look := func() (pings int, lost, halfLine bool, err error) {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		err = l.sync()
+		return l.pings, l.lost, len(l.partial) > 0, err
+	}
+	before, _, _, _ := look()
+	// While the API server is down, only a line that it left unfinished can tell.
+	answered := client.Responds(ctx, pingPatience)
+	patient, cancel := context.WithTimeout(ctx, pingPatience)
+	defer cancel()
+	err := kube.Poll(patient, func() (bool, error) {
+		pings, lost, halfLine, err := look()
+		if lost {
+			return false, errLost
+		}
+		return pings > before || !answered && !halfLine, err
+	})
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
+		l.mu.Lock()
+		defer l.mu.Unlock()
+		l.lose()
+		return errLost
+	}
+	return err
+}
+
 // Denials returns each distinct request that RBAC has refused, oldest first.
 func (l *Log) Denials() ([]Denial, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err := l.sync(); err != nil {
-		return nil, err
-	}
-	return slices.Clone(l.denials), nil
+	err := l.sync()
+	return slices.Clone(l.denials), err
 }
 
 // Writes returns the ids of the unfinished requests that may create an object in a namespace.
 func (l *Log) Writes(namespace string) ([]string, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if err := l.sync(); err != nil {
-		return nil, err
-	}
+	err := l.sync()
 	var ids []string
 	for id, target := range l.writing {
 		if target == namespace {
 			ids = append(ids, id)
 		}
 	}
-	return ids, nil
+	return ids, err
 }
 
 // Sweeping reports whether the namespace controller seems to be emptying a namespace now.

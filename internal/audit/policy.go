@@ -24,12 +24,14 @@ rules:
 - {users: [%[2]q, %[5]q], verbs: [get], resources: [{resources: [namespaces]}], level: RequestResponse, omitStages: [RequestReceived]}
 - {users: [%[2]q, %[5]q], verbs: [deletecollection], level: RequestResponse, omitStages: [RequestReceived]}
 - {users: [%[1]q, %[2]q, %[5]q], verbs: [get, list, watch], level: None}
+# A request of kcmenv's own shows that the log still works.
+- {users: [%[4]q], nonResourceURLs: [%[6]q], level: Metadata, omitStages: [RequestReceived]}
 - {users: [%[3]q, %[4]q], level: None}
 # Any of these can create an object, so their beginnings matter too.
 - {verbs: [create, update, patch], level: Metadata}
 # A policy cannot ask for refusals alone. Administrators count, as they may impersonate.
 - {level: Metadata, omitStages: [RequestReceived]}
-`, kube.CollectorUser, kube.ManagerUser, kube.APIServerUser, kube.OwnUser, kube.NamespaceUser)
+`, kube.CollectorUser, kube.ManagerUser, kube.APIServerUser, kube.OwnUser, kube.NamespaceUser, kube.PingPath)
 }
 
 // An event is the part of an audit event that is read here. Importing the real

@@ -70,6 +70,8 @@ type Record struct {
 	forgotten int
 	perReason recent[string, streak]
 	unlogged  int
+	// incomplete says why some actions may be missing.
+	incomplete error
 }
 
 // A streak is a run of actions with one reason.
@@ -110,6 +112,13 @@ func (r *Record) Add(action Action) {
 	r.logger.Info(action.Actor+": "+action.Verb, "object", action.object(), "reason", action.Reason)
 }
 
+func (r *Record) markIncomplete(reason error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.incomplete = reason
+	r.logger.Warn(reason, "some of the controllers' actions and RBAC's denials go unrecorded")
+}
+
 // Summarize logs how many actions went unlogged, once they have stopped coming
 // or if this is the last chance.
 func (r *Record) Summarize(last bool) {
@@ -126,6 +135,9 @@ func (r *Record) Lines() []string {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	var lines []string
+	if r.incomplete != nil {
+		lines = append(lines, fmt.Sprintf("(some actions are missing: %v)", r.incomplete))
+	}
 	if r.forgotten > 0 {
 		lines = append(lines, fmt.Sprintf("(%d earlier actions are not kept)", r.forgotten))
 	}

@@ -17,7 +17,7 @@ import (
 const (
 	sweeper = "FastNamespaceDeletion"
 
-	// Without our audit log, these stand in for knowing that earlier writes have
+	// Without a whole audit log, these stand in for knowing that earlier writes have
 	// landed. A webhook can hold one for seconds, so then the namespace
 	// controller's own delay, and its first pass, are waited out.
 	blindDelay            = 150 * time.Millisecond
@@ -117,11 +117,11 @@ func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods boo
 
 // writesSettled reports whether every write that began before the deletion has ended.
 func (s *sweep) writesSettled(ctx context.Context) (bool, error) {
-	if s.Audit == nil {
-		return s.blindDelayOver(ctx)
-	}
 	if s.asked && len(s.earlier) == 0 {
 		return true, nil
+	}
+	if s.Audit == nil || s.Audit.Check(ctx, s.Client) != nil {
+		return s.blindDelayOver(ctx)
 	}
 	writes, err := s.Audit.Writes(s.namespace.Name)
 	if err != nil {

@@ -1,8 +1,10 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -44,7 +46,12 @@ func (c *Cluster) Denials() ([]audit.Denial, error) {
 	case c.server.Audit == nil:
 		return nil, errors.New("denials cannot be observed, because the API server's audit flags are set; remove them, or read that audit log")
 	}
-	return c.server.Audit.Denials()
+	lost := c.server.Audit.Check(context.Background(), c.client)
+	denials, err := c.server.Audit.Denials()
+	if err := cmp.Or(err, lost); err != nil {
+		return denials, fmt.Errorf("some denials cannot be observed: %w", err)
+	}
+	return denials, nil
 }
 
 // AccountConfig returns a config that acts as a service account.

@@ -2,6 +2,7 @@ package kcm
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
@@ -55,10 +56,11 @@ func releaseFrom(ctx context.Context, client *kube.Client, removed removals) err
 	if err != nil {
 		return err
 	}
-	stranded := kube.Filter(client.List(ctx, api.Kinds, "").Objects, func(o kube.Object) bool {
+	listing := client.List(ctx, api.Kinds, "")
+	stranded := kube.Filter(listing.Objects, func(o kube.Object) bool {
 		return !o.Terminating() && len(removed.ownersLeft(o)) < len(o.OwnerReferences)
 	})
-	return kube.ForEach(stranded, func(listed kube.Object) error {
+	err = kube.ForEach(stranded, func(listed kube.Object) error {
 		// Reading first, as the collector does, gives the record its reason.
 		o, exists, err := client.Get(ctx, listed.Kind, listed.Namespace, listed.Name, listed.UID)
 		others := removed.ownersLeft(o)
@@ -70,6 +72,10 @@ func releaseFrom(ctx context.Context, client *kube.Client, removed removals) err
 		}
 		return client.Delete(ctx, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 	})
+	for _, failed := range listing.Failed {
+		err = errors.Join(err, failed)
+	}
+	return err
 }
 
 // ownersLeft keeps a reference that was made after its kind had gone, which a

@@ -56,7 +56,10 @@ func Start(t T, env *kcmenv.Environment) *rest.Config {
 	t.Cleanup(func() {
 		t.Helper()
 		if c, err := access.Cluster(env); err == nil && t.Failed() {
-			denials, _ := env.Denials() // Where they cannot be observed, there are none to print.
+			denials, err := env.Denials()
+			if err != nil && !c.Existing() {
+				t.Logf("%v", err)
+			}
 			for _, denial := range denials {
 				t.Logf("RBAC denial: %s", denial)
 			}
