@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // sweepGap is longer than any pause between the namespace controller's
@@ -98,7 +99,7 @@ func (a *actions) whyReleased(e *event, before, after objectMeta) string {
 	case before.UID == after.UID && len(removed) > 0 && len(after.OwnerReferences) > 0:
 		return a.describe(removed) + ", and another owner remains"
 	case len(patched) > 0 && strings.Contains(string(e.RequestObject), `"$patch"`):
-		return fmt.Sprintf("owner with UID %s was deleted with the orphan policy", patched[0].UID)
+		return fmt.Sprintf("owner with UID %s was deleted with the orphan policy", printable.Name(string(patched[0].UID)))
 	case before.UID == after.UID && len(removed) == 0:
 		return ""
 	default:
@@ -113,7 +114,7 @@ func (a *actions) describe(owners []metav1.OwnerReference) string {
 		if _, waiting := a.foreground.get(string(owner.UID)); waiting {
 			state = "is being deleted in the foreground"
 		}
-		reasons = append(reasons, fmt.Sprintf("owner %s %s (UID %s) %s", owner.Kind, owner.Name, owner.UID, state))
+		reasons = append(reasons, fmt.Sprintf("owner %s (UID %s) %s", kube.OwnerName(owner), printable.Name(string(owner.UID)), state))
 	}
 	if len(reasons) == 0 {
 		return "none of its owners remains"

@@ -17,6 +17,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 const (
@@ -73,7 +74,7 @@ func (c Cluster) Explain(ctx context.Context, o kube.Object) string {
 }
 
 func (e *explainer) add(cause string) {
-	if !slices.Contains(e.causes, cause) {
+	if cause = printable.Line(cause); !slices.Contains(e.causes, cause) {
 		e.causes = append(e.causes, cause)
 	}
 }
@@ -141,14 +142,14 @@ func (e *explainer) explainUndeleted(ctx context.Context, o kube.Object) {
 func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference metav1.OwnerReference) bool {
 	gvk := schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind)
 	kind, _ := e.api.Find(gvk.GroupKind())
-	never := fmt.Sprintf("its owner reference to %s %s can never be honoured: ", reference.Kind, reference.Name)
+	never := fmt.Sprintf("its owner reference to %s can never be honoured: ", kube.OwnerName(reference))
 	switch {
 	case slices.Contains(e.api.Unavailable, gvk.GroupVersion()):
-		e.say(o, fmt.Sprintf("its owner %s %s cannot be looked up", reference.Kind, reference.Name))
+		e.say(o, fmt.Sprintf("its owner %s cannot be looked up", kube.OwnerName(reference)))
 		e.unavailable(ctx)
 		return true
 	case !e.api.Serves(gvk):
-		e.say(o, never+fmt.Sprintf("the API server serves no kind %s in %s; install its CRD or correct the reference", reference.Kind, reference.APIVersion))
+		e.say(o, never+fmt.Sprintf("the API server serves no kind %s in %s; install its CRD or correct the reference", printable.Name(reference.Kind), printable.Name(reference.APIVersion)))
 		return true
 	case kind.Namespaced && o.Namespace == "":
 		e.say(o, never+"a cluster-scoped object cannot have a namespaced owner")
@@ -157,7 +158,7 @@ func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference met
 	owner, exists, err := e.Client.Get(ctx, kind, o.Namespace, reference.Name, reference.UID)
 	switch {
 	case err != nil:
-		e.say(o, fmt.Sprintf("its owner %s %s cannot be read: %v", reference.Kind, reference.Name, err))
+		e.say(o, fmt.Sprintf("its owner %s cannot be read: %v", kube.OwnerName(reference), err))
 	case !exists || owner.Terminating() && slices.Contains(owner.Finalizers, metav1.FinalizerDeleteDependents):
 		return false
 	case owner.Terminating():

@@ -83,7 +83,7 @@ func requestFailed(subject string, err error) error {
 	if err == nil {
 		return nil
 	}
-	if err = fmt.Errorf("look for %s: %w", subject, err); kube.Refused(err) {
+	if err = fmt.Errorf("look for %s: %w", subject, printable.Error(err)); kube.Refused(err) {
 		return err
 	}
 	return passingError{err}
@@ -200,7 +200,7 @@ func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, 
 		o, exists, err := c.Client.Get(ctx, target.Kind, target.Namespace, target.Name, target.UID)
 		switch {
 		case err != nil:
-			reports = append(reports, fmt.Sprintf("%s may still exist after %s:\n  %s: cannot be read: %s", subject, waited, target, printable.Line(err.Error())))
+			reports = append(reports, fmt.Sprintf("%s may still exist after %s:\n  %s: cannot be read: %v", subject, waited, target, printable.Error(err)))
 		case exists && o.Terminating():
 			reports = append(reports, fmt.Sprintf("%s is still terminating after %s:\n%s", subject, waited, c.Explain(ctx, o)))
 		case exists:

@@ -14,6 +14,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
@@ -72,7 +73,7 @@ func (p bootstrapObject) await(ctx context.Context, logger *logging.Logger) erro
 		}
 		err := p.dryRun(ctx)
 		if kube.RefusedByAdmission(err) {
-			logger.Info("not waiting for "+p.what+", which admission refuses", "reason", err.Error())
+			logger.Info("not waiting for "+p.what+", which admission refuses", "reason", printable.Line(err.Error()))
 			return true, nil
 		}
 		return false, nil

@@ -16,6 +16,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/metadata"
+
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 const (
@@ -33,12 +35,17 @@ type Object struct {
 // String returns a name such as "Pod shop/db-0".
 func (o Object) String() string { return o.Kind.Name + " " + QualifiedName(o.Namespace, o.Name) }
 
-// QualifiedName returns "namespace/name", or the name alone.
+// QualifiedName returns "namespace/name", or the name alone, fit for printing.
 func QualifiedName(namespace, name string) string {
 	if namespace == "" {
-		return name
+		return printable.Name(name)
 	}
-	return namespace + "/" + name
+	return printable.Name(namespace + "/" + name)
+}
+
+// OwnerName returns a name such as "Deployment web", fit for printing. The API server takes any text for either.
+func OwnerName(owner metav1.OwnerReference) string {
+	return printable.Name(owner.Kind) + " " + printable.Name(owner.Name)
 }
 
 // Terminating reports whether the object's deletion has begun.
@@ -66,7 +73,7 @@ type ListError struct {
 }
 
 func (e ListError) Error() string {
-	return fmt.Sprintf("%s cannot be listed: %v", e.Kind.GroupResource(), e.Err)
+	return fmt.Sprintf("%s cannot be listed: %v", e.Kind.GroupResource(), printable.Error(e.Err))
 }
 
 func (c *Client) resource(kind Kind, namespace string) metadata.ResourceInterface {
@@ -191,7 +198,7 @@ func ForEach(objects []Object, do func(Object) error) error {
 	for i, o := range objects {
 		group.Go(func() error {
 			if err := do(o); err != nil {
-				errs[i] = fmt.Errorf("%s: %w", o, err)
+				errs[i] = fmt.Errorf("%s: %w", o, printable.Error(err))
 			}
 			return nil
 		})

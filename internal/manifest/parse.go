@@ -40,7 +40,7 @@ func (o Object) Blame(err error) error {
 	if bytes.Contains(o.Text, []byte("{{")) {
 		hint = `; if the file is a template, render it first, as with "helm template"`
 	}
-	return fmt.Errorf("%s: %w%s", o.Origin, err, hint)
+	return fmt.Errorf("%s: %w%s", o.Origin, printable.Error(err), hint)
 }
 
 // Parse returns the objects of a file, of every kind. It opens the lists that may
@@ -62,7 +62,7 @@ func Parse(name string, content []byte, wanted ...string) ([]Object, error) {
 		}
 	}
 	if !errors.Is(err, io.EOF) {
-		return nil, fmt.Errorf("%s, document %d: %w", name, len(documents)+1, err)
+		return nil, fmt.Errorf("%s, document %d: %w", name, len(documents)+1, printable.Error(err))
 	}
 	return p.objects, nil
 }
@@ -151,7 +151,7 @@ func (p *parser) tree(text []byte) (*yamlnode.Node, error) {
 	}
 	// Kubernetes' YAML library would drop whatever follows, without a word.
 	if err := decoder.Decode(&yamlnode.Node{}); !errors.Is(err, io.EOF) {
-		return nil, errors.Join(errNoSeparator, err)
+		return nil, errNoSeparator
 	}
 	if p.measure(&document, map[*yamlnode.Node]int{}); p.room < 0 {
 		return nil, fmt.Errorf("with its aliases expanded, the file is larger than the limit of %d MiB; use fewer aliases, or split it", MaxSize>>20)

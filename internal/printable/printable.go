@@ -30,3 +30,17 @@ func Line(text string) string {
 	}
 	return line.String()
 }
+
+// Error returns err, which may be nil, with Line applied to its message.
+func Error(err error) error {
+	if err == nil {
+		return nil
+	}
+	return escapedError{err}
+}
+
+type escapedError struct{ cause error }
+
+func (e escapedError) Error() string { return Line(e.cause.Error()) }
+
+func (e escapedError) Unwrap() error { return e.cause }

@@ -8,6 +8,8 @@ import (
 	"slices"
 	"strings"
 	"sync"
+
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 const (
@@ -119,7 +121,7 @@ func Tail(output string, n int) string {
 		if len(line) > excerptLineSize {
 			line = strings.ToValidUTF8(line[:excerptLineSize], "") + "..."
 		}
-		lines[i] = "  " + line
+		lines[i] = "  " + printable.Line(strings.ReplaceAll(strings.TrimSuffix(line, "\r"), "\t", "  "))
 	}
 	return strings.Join(lines, "\n")
 }

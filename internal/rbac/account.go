@@ -16,6 +16,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // tokenLifetime is that of envtest's own certificates.
@@ -54,7 +55,7 @@ func (r Request) AccountConfig(ctx context.Context) (*rest.Config, error) {
 	}
 	for _, m := range manifests {
 		if err := r.apply(ctx, m); err != nil {
-			return nil, fmt.Errorf("%s: %w", m.origin, err)
+			return nil, fmt.Errorf("%s: %w", m.origin, printable.Error(err))
 		}
 	}
 	token, err := r.token(ctx)

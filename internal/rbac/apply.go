@@ -71,7 +71,7 @@ func (r Request) check(ctx context.Context, manifests []resource) error {
 	others, bound := sets.New[string](), false
 	for _, m := range manifests {
 		if err := r.dryRun(ctx, m); err != nil {
-			return fmt.Errorf("%s: %w", m.origin, err)
+			return fmt.Errorf("%s: %w", m.origin, printable.Error(err))
 		}
 		b := m.binding()
 		for _, subject := range b.subjects {
@@ -80,7 +80,7 @@ func (r Request) check(ctx context.Context, manifests []resource) error {
 		if b.binds(r.Account) {
 			bound = true
 			if err := r.checkRole(ctx, b, manifests); err != nil {
-				return fmt.Errorf("%s: %w", m.origin, err)
+				return fmt.Errorf("%s: %w", m.origin, printable.Error(err))
 			}
 		}
 	}
