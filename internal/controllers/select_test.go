@@ -71,6 +71,7 @@ func TestErrorsNameTheOriginAndTheNearestName(t *testing.T) {
 	for word, nearest := range map[string]string{
 		"namespaces": "namespace", "-garbage-colector": "garbage-collector", "acounts": "accounts", "pvc": "pvc-protection",
 		"quota": "resourcequota", "deploy": "deployment", "non": "none", "--gc": "gc",
+		"false": "none", "OFF": "none", "0": "none", "no": "none", "true": "default",
 	} {
 		_, err := choose("", word)
 		kit.WantError(t, err, "variable: unknown controller", `did you mean "`+nearest+`"`)

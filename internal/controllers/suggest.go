@@ -26,6 +26,13 @@ func (e *unknownError) Error() string {
 }
 
 func (c Catalog) unknown(origin, word string) *unknownError {
+	// People take the list for a switch.
+	switch word {
+	case "false", "off", "no", "0", "disable", "disabled":
+		return &unknownError{origin: origin, word: word, nearest: "none", typo: true}
+	case "true", "on", "yes", "1", "enable", "enabled":
+		return &unknownError{origin: origin, word: word, nearest: "default", typo: true}
+	}
 	var candidates []string
 	for _, name := range c.Names() {
 		candidates = append(append(candidates, name), Aliases(name)...)
