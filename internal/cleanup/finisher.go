@@ -101,7 +101,7 @@ func (f *Finisher) WatchNamespaces() {
 // WatchPods finishes every pod that waits for a kubelet.
 func (f *Finisher) WatchPods() {
 	f.watch(kube.PodKind(), func(pod kube.Object) {
-		if !awaitsKubelet(pod) {
+		if !pod.InGracePeriod() {
 			return
 		}
 		f.spawn(pod.UID, false, func(ctx context.Context) {
@@ -111,15 +111,10 @@ func (f *Finisher) WatchPods() {
 	})
 }
 
-// awaitsKubelet needs no spec: only a pod bound to a node gets a grace period.
-func awaitsKubelet(o kube.Object) bool {
-	return o.IsPod() && o.Terminating() && ptr.Deref(o.DeletionGracePeriodSeconds, 0) > 0
-}
-
 // finishPod does what a kubelet does once the containers have stopped. Finalizers still hold.
 func (c Cluster) finishPod(ctx context.Context, pod kube.Object) error {
-	err := c.Client.Delete(ctx, pod, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0)})
-	if err == nil {
+	deleted, err := c.Client.DeleteFirst(ctx, pod, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0)})
+	if deleted {
 		c.note("FinishPodDeletion", audit.Deleted, pod, "no kubelet will confirm the deletion of UID "+string(pod.UID))
 	}
 	return err

@@ -121,7 +121,7 @@ func (r reset) disown(ctx context.Context, objects, unwanted []kube.Object) ([]k
 }
 
 func (r reset) remove(ctx context.Context, o kube.Object) error {
-	if !o.Terminating() || awaitsKubelet(o) {
+	if !o.Terminating() || o.InGracePeriod() {
 		return r.Client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 	}
 	// Without its own finalizer, a CRD would leave its objects in etcd for a successor to find.

@@ -100,15 +100,15 @@ func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods boo
 		objects = kube.Filter(objects, kube.Object.IsPod)
 	}
 	return kube.ForEach(objects, func(o kube.Object) error {
-		if finishPods && awaitsKubelet(o) {
+		if finishPods && o.InGracePeriod() {
 			return s.finishPod(ctx, o)
 		}
 		// Deleting again in the background drops the collector's finalizers, as upstream's pass does.
 		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, kube.IsCollectorFinalizer) {
 			return nil
 		}
-		err := s.Client.Delete(ctx, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
-		if err == nil {
+		deleted, err := s.Client.DeleteFirst(ctx, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
+		if deleted {
 			s.note(sweeper, audit.Deleted, o, audit.NamespaceDeleted(o.Namespace))
 		}
 		return err

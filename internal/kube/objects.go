@@ -16,6 +16,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/metadata"
+	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
@@ -50,6 +51,11 @@ func OwnerName(owner metav1.OwnerReference) string {
 
 // Terminating reports whether the object's deletion has begun.
 func (o Object) Terminating() bool { return o.DeletionTimestamp != nil }
+
+// InGracePeriod reports whether the object waits for a kubelet. Only a pod that is bound to a node does.
+func (o Object) InGracePeriod() bool {
+	return o.IsPod() && o.Terminating() && ptr.Deref(o.DeletionGracePeriodSeconds, 0) > 0
+}
 
 // IsPod reports whether the object is a pod.
 func (o Object) IsPod() bool { return o.Kind.Is("pods") }
@@ -140,12 +146,31 @@ func (c *Client) Get(ctx context.Context, kind Kind, namespace, name string, uid
 
 // Delete deletes this very object, never a successor, and succeeds if it is gone already.
 func (c *Client) Delete(ctx context.Context, o Object, options metav1.DeleteOptions) error {
-	options.Preconditions = &metav1.Preconditions{UID: &o.UID}
+	_, err := c.delete(ctx, o, options, nil)
+	return err
+}
+
+// DeleteFirst is Delete that reports whether it was this request that did it. It
+// does nothing if somebody else has deleted the object since it was read.
+func (c *Client) DeleteFirst(ctx context.Context, o Object, options metav1.DeleteOptions) (bool, error) {
+	if deleted, err := c.delete(ctx, o, options, &o.ResourceVersion); deleted || err != nil {
+		return deleted, err
+	}
+	now, exists, err := c.Get(ctx, o.Kind, o.Namespace, o.Name, o.UID)
+	if !exists || now.Terminating() != o.Terminating() || now.InGracePeriod() != o.InGracePeriod() {
+		return false, err
+	}
+	// It has changed in some other way, and an object that keeps changing must still go.
+	return c.delete(ctx, o, options, nil)
+}
+
+func (c *Client) delete(ctx context.Context, o Object, options metav1.DeleteOptions, resourceVersion *string) (bool, error) {
+	options.Preconditions = &metav1.Preconditions{UID: &o.UID, ResourceVersion: resourceVersion}
 	err := c.resource(o.Kind, o.Namespace).Delete(ctx, o.Name, options)
 	if apierrors.IsNotFound(err) || apierrors.IsConflict(err) {
-		return nil
+		return false, nil
 	}
-	return err
+	return err == nil, err
 }
 
 // SetFinalizers replaces the object's finalizers, unless it has changed since it was read.
