@@ -9,6 +9,7 @@ import (
 	"io"
 	"os"
 	"slices"
+	"strings"
 	"sync"
 	"time"
 
@@ -119,7 +120,7 @@ func (l *Log) handle(e *event) {
 		return
 	}
 	delete(l.writing, e.AuditID)
-	if e.User.Username == kube.OwnUser {
+	if e.UserAgent == kube.UserAgent && strings.HasPrefix(e.RequestURI, kube.PingPath) {
 		l.pings++
 	}
 	for _, denial := range denialsOf(e) {
@@ -188,6 +189,14 @@ func (l *Log) Writes(namespace string) ([]string, error) {
 		}
 	}
 	return ids, err
+}
+
+// ForgetWrites is for a restart of the API server, which ends its requests without logging that.
+func (l *Log) ForgetWrites() {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.sync() // Writes reports a broken log.
+	clear(l.writing)
 }
 
 // Sweeping reports whether the namespace controller seems to be emptying a namespace now.

@@ -24,6 +24,8 @@ import (
 const (
 	dialTimeout = 30 * time.Second
 
+	// UserAgent marks a Client's requests.
+	UserAgent = "kcmenv"
 	// PingPath is what Responds asks for.
 	PingPath = "/livez/ping"
 )
@@ -44,7 +46,7 @@ type Client struct {
 func NewClient(config *rest.Config) (*Client, error) {
 	config = rest.CopyConfig(config)
 	config.QPS, config.RateLimiter, config.Timeout = -1, nil, 0
-	config.UserAgent = "kcmenv"
+	config.UserAgent = UserAgent
 	config.WarningHandler, config.WarningHandlerWithContext = nil, rest.NoWarnings{}
 	config.ContentConfig = rest.ContentConfig{ContentType: runtime.ContentTypeProtobuf}
 	if config.Dial == nil {

@@ -36,7 +36,7 @@ type part struct {
 
 	log          *process.Log
 	wrap         process.WrapOptions
-	beforeLaunch func()
+	beforeLaunch []func()
 	// started is set once a death is no longer for Start to report.
 	started atomic.Bool
 
@@ -104,8 +104,9 @@ func (p *part) Get([]string) []string {
 	if next.state.IsValid() && next.state.Equal(p.seen) {
 		return nil
 	}
-	if p.seen = next.state; p.beforeLaunch != nil {
-		p.beforeLaunch()
+	p.seen = next.state
+	for _, prepare := range p.beforeLaunch {
+		prepare()
 	}
 	var err error
 	if next.wrapper, err = p.interpose(next.field("Path")); err != nil {

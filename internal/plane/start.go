@@ -45,7 +45,7 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	if s.Audit, err = p.enableAudit(o); err != nil {
 		return s, err
 	}
-	if err := p.prepare(o); err != nil {
+	if err := p.prepare(o, s.Audit); err != nil {
 		return s, err
 	}
 	if err := p.launch(ctx, o); err != nil {
@@ -81,7 +81,7 @@ func (p *Plane) fill(o Options) {
 }
 
 // prepare lends the two processes their folders and flags, and has each of their launches guarded.
-func (p *Plane) prepare(o Options) (err error) {
+func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 	server, etcd := p.server(), p.etcd()
 	etcdPart := &part{Options: o, owner: reflect.ValueOf(etcd), stop: etcd.Stop, out: &etcd.Out, err: &etcd.Err}
 	serverPart := &part{Options: o, owner: reflect.ValueOf(server), stop: server.Stop, out: &server.Out, err: &server.Err}
@@ -95,7 +95,10 @@ func (p *Plane) prepare(o Options) (err error) {
 		if p.signer, err = newSigner(server, o.Guard.Dir()); err != nil {
 			return err
 		}
-		serverPart.beforeLaunch = p.signer.interpose
+		serverPart.beforeLaunch = append(serverPart.beforeLaunch, p.signer.interpose)
+	}
+	if auditLog != nil {
+		serverPart.beforeLaunch = append(serverPart.beforeLaunch, auditLog.ForgetWrites)
 	}
 	p.watchLegacyArgs(&p.lent)
 	watchFlags(&p.lent, server.Configure(), clientCAFlag)
