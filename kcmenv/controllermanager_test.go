@@ -20,13 +20,18 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-func killOne(t *testing.T, parts ...string) {
+func onePID(t *testing.T, parts ...string) int {
 	t.Helper()
 	pids := slices.Collect(maps.Keys(kit.Processes(t, parts...)))
 	if len(pids) != 1 {
 		t.Fatalf("found the processes %v for %q, want one", pids, parts)
 	}
-	p, err := os.FindProcess(pids[0])
+	return pids[0]
+}
+
+func killOne(t *testing.T, parts ...string) {
+	t.Helper()
+	p, err := os.FindProcess(onePID(t, parts...))
 	kit.Must(t, err)
 	kit.Must(t, p.Kill())
 }

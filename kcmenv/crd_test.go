@@ -56,7 +56,7 @@ func TestCRDsThatComeAndGo(t *testing.T) {
 
 	t.Run("a burst restarts only the collector, and not for each CRD", func(t *testing.T) {
 		c := kit.NewClient(t, env.Config)
-		others, before := fmt.Sprint(kit.Processes(t, runDir(env), "--controllers=namespace")), starts()
+		others, before := onePID(t, runDir(env), "--controllers=namespace"), starts()
 		namespace := c.Add(kit.Namespace("burst"))
 		c.Remove(namespace)
 		for _, crd := range manyCRDs(20) {
@@ -67,8 +67,8 @@ func TestCRDsThatComeAndGo(t *testing.T) {
 		if restarts := starts() - before; restarts < 1 || restarts > 5 {
 			t.Errorf("the collector restarted %d times for 20 CRDs", restarts)
 		}
-		if now := fmt.Sprint(kit.Processes(t, runDir(env), "--controllers=namespace")); now != others {
-			t.Errorf("the namespace controller's process changed from %s to %s", others, now)
+		if now := onePID(t, runDir(env), "--controllers=namespace"); now != others {
+			t.Errorf("the namespace controller's process changed from %d to %d", others, now)
 		}
 	})
 

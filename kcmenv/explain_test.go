@@ -3,6 +3,7 @@ package kcmenv_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 	"time"
 
@@ -11,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/util/version"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
@@ -19,16 +21,14 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-// wantStuck waits until WaitForDeletion explains an object with all of causes.
+// wantStuck checks that WaitForDeletion explains an object with all of causes, the first time that it is asked.
 func wantStuck(t *testing.T, env *kcmenv.Environment, object client.Object, causes ...string) {
 	t.Helper()
-	kit.Eventually(t, func() error {
-		err := env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), object)
-		if !errors.Is(err, context.DeadlineExceeded) {
-			t.Fatalf("got %v, want a time-out", err)
-		}
-		return kit.Lacks(err.Error(), causes...)
-	})
+	err := env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), object)
+	if !errors.Is(err, context.DeadlineExceeded) {
+		t.Fatalf("got %v, want a time-out", err)
+	}
+	kit.WantText(t, err.Error(), causes...)
 }
 
 func TestWaitForDeletionTakesAnyFormOfObject(t *testing.T) {
@@ -68,6 +68,10 @@ func TestExplainsNamespace(t *testing.T) {
 	namespace := c.Add(kit.Namespace(ns))
 	held := []client.Object{c.Add(kit.Held(kit.Custom("Widget", ns, "cart"))), c.Add(kit.Claim(ns, "data")), c.Add(kit.BoundPod(ns, "db-0", "data"))}
 	c.Remove(namespace)
+	// From 1.33, nothing else is deleted while the pod remains.
+	if c.AwaitTerminating(held[2]); version.MustParse(kit.RealVersion(t)).Minor() < 33 {
+		c.AwaitTerminating(held...)
+	}
 	wantStuck(t, env, namespace,
 		`namespace "`+ns+`" is still terminating after `,
 		"\n  Widget "+ns+`/cart: finalizer "example.com/cleanup" remains`,
@@ -98,6 +102,7 @@ func TestExplainsDependents(t *testing.T) {
 	first := c.Add(kit.Held(kit.ConfigMap(ns, "first")), owner)
 	c.Cascade(ns)
 	c.Remove(owner, foreground)
+	c.AwaitTerminating(first)
 	wantStuck(t, env, owner,
 		`Widget `+ns+`/owner: finalizer "foregroundDeletion" remains, blocked by its dependent ConfigMap `+ns+"/first",
 		`ConfigMap `+ns+`/first: finalizer "example.com/cleanup" remains; is its controller running?`)
@@ -168,6 +173,9 @@ func TestExplainsAdmissionThatRefusesToFinalize(t *testing.T) {
 	hook.Webhooks[0].NamespaceSelector = &metav1.LabelSelector{MatchLabels: map[string]string{corev1.LabelMetadataName: namespace.GetName()}}
 	c.Add(hook)
 	defer c.Remove(hook)
+	kit.Eventually(t, func() error {
+		return kit.Lacks(fmt.Sprint(c.SubResource("finalize").Update(t.Context(), namespace, client.DryRunAll)), "finalize.example.com")
+	})
 	c.Remove(namespace)
 	wantStuck(t, env, namespace, "finalizing it fails:", `webhook "finalize.example.com"`)
 }

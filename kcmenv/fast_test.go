@@ -58,6 +58,7 @@ func TestFastDeletionHonoursFinalizers(t *testing.T) {
 	c.Remove(namespace)
 	c.AwaitGone(pod, claim)
 	logged.AwaitLine(t, "FastNamespaceDeletion: deleted", "pods "+ns+"/db")
+	c.AwaitTerminating(held)
 	wantStuck(t, env, namespace, `/held: finalizer "example.com/cleanup" remains`)
 	c.Release(held)
 	kit.Eventually(t, func() error {

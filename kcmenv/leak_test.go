@@ -51,6 +51,9 @@ func asTestProcess() {
 	_, err := env.Start()
 	fail(err)
 	fail(os.WriteFile(os.Getenv("KUBECONFIG"), env.KubeConfig, 0o600))
+	if os.Getenv(childVariable) == "restarted" {
+		fail(errors.Join(env.ControlPlane.Stop(), env.ControlPlane.Start()))
+	}
 	stop := env.Stop
 	if os.Getenv(childVariable) == "forgetful" {
 		stop = nil
@@ -111,7 +114,7 @@ func (p *testProcess) order(order string) error {
 	return err
 }
 
-// This is also the test of eight environments that start at once, in several processes.
+// This is also the test of nine environments that start at once, in several processes.
 func TestNothingIsLeftHoweverTheProcessEnds(t *testing.T) {
 	// A shell's background job ignores SIGINT, and its children would inherit that.
 	interrupts := make(chan os.Signal, 1)
@@ -124,6 +127,7 @@ func TestNothingIsLeftHoweverTheProcessEnds(t *testing.T) {
 	}
 	endings := map[string]func(*testProcess) error{
 		"SIGKILL":    func(p *testProcess) error { return p.Process.Kill() },
+		"restarted":  func(p *testProcess) error { return p.Process.Kill() },
 		"group kill": signalGroup(syscall.SIGKILL),
 		"Ctrl-C":     signalGroup(syscall.SIGINT),
 		// -timeout is a panic too.

@@ -3,7 +3,6 @@ package kcmenv_test
 import (
 	"context"
 	"errors"
-	"net"
 	"os"
 	"path/filepath"
 	"reflect"
@@ -130,21 +129,6 @@ func TestStopAndStartAgain(t *testing.T) {
 	kit.WantError(t, env.Reset(t.Context()), "not running")
 }
 
-func TestSecondStartFillsInItsOwnValues(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	start(t, env)
-	kit.Must(t, env.Stop())
-	// The first run's port may be taken by now, and its certificates are gone.
-	if squatter, err := net.Listen("tcp", env.ControlPlane.APIServer.HostPort()); err == nil {
-		defer squatter.Close()
-	}
-	start(t, env)
-	config, err := clientcmd.RESTConfigFromKubeConfig(env.KubeConfig)
-	kit.Must(t, err)
-	kit.NewClient(t, config).Cascade("default")
-}
-
 func TestOwnFoldersAndDataSurvive(t *testing.T) {
 	t.Parallel()
 	data, certs := awkwardDir(t), awkwardDir(t)
@@ -191,6 +175,12 @@ func TestFailedStartNamesTheCauseAndRollsBack(t *testing.T) {
 		"controller manager": {
 			func(env *kcmenv.Environment) { env.ControllerManager.Configure().Set("no-such-flag", "1") },
 			[]string{"kube-controller-manager", "exited (exit status 1)", "unknown flag: --no-such-flag"},
+		},
+		"CRD template": {
+			func(env *kcmenv.Environment) {
+				env.CRDDirectoryPaths = []string{filepath.Join(kit.Root(), "testdata", "templates")}
+			},
+			[]string{"crd.yaml, document 1", "helm template"},
 		},
 		"CRD path": {
 			func(env *kcmenv.Environment) {

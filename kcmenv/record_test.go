@@ -77,7 +77,8 @@ func TestLargeCascadeIsLoggedInPartAndExportedWhole(t *testing.T) {
 func TestExportLogsLeavesOutSecrets(t *testing.T) {
 	t.Parallel()
 	const password = "hunter2-hunter2"
-	env := &kcmenv.Environment{}
+	var raw kit.Buffer
+	env := &kcmenv.Environment{ControllerManager: kcmenv.ControllerManager{Err: &raw}}
 	kit.WantError(t, env.ExportLogs(t.TempDir()), "not running")
 	// At this verbosity the collector logs the bodies that it reads.
 	env.ControllerManager.Configure().Set("v", "9")
@@ -90,6 +91,10 @@ func TestExportLogsLeavesOutSecrets(t *testing.T) {
 	c.AwaitGone(secret)
 	c.Remove(c.Add(kit.Held(kit.ConfigMap("default", "stuck"))))
 	logged.AwaitLine(t, "secrets default/login")
+	// A protobuf body is logged as a hex dump, which breaks a word at any point.
+	kit.Eventually(t, func() error {
+		return kit.Unless(strings.Contains(raw.String(), "hunter2"), "the log never held the password, so its absence shows nothing")
+	})
 
 	dir := filepath.Join(t.TempDir(), "new", "folder")
 	kit.Must(t, env.ExportLogs(dir))

@@ -1,19 +1,20 @@
 package kcmtest_test
 
 import (
-	"testing"
+	"fmt"
 
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
 func Example() {
-	var t *testing.T // The test's own, or GinkgoT().
-	env := &kcmenv.Environment{CRDDirectoryPaths: []string{"config/crd/bases"}}
-	cfg := kcmtest.Start(t, env)
+	// In a real test, t is its *testing.T or GinkgoT().
+	asTest("TestShop", func(t kcmtest.T) {
+		env := &kcmenv.Environment{}
+		kcmtest.Start(t, env)
 
-	t.Run("each test has its own namespace", func(t *testing.T) {
-		t.Parallel()
-		t.Log("working in", kcmtest.Namespace(t, env), "at", cfg.Host)
+		ns := kcmtest.Namespace(t, env)
+		fmt.Printf("working in %.9s...\n", ns)
 	})
+	// Output: working in testshop-...
 }

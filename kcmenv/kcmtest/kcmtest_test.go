@@ -50,6 +50,14 @@ func (u *usersTest) end() {
 	u.cleanups = nil
 }
 
+// asTest runs an example as a test, and prints any failure.
+func asTest(name string, test func(kcmtest.T)) {
+	u := &usersTest{name: name}
+	test(u)
+	u.end()
+	fmt.Print(u.output.String())
+}
+
 func TestMisuseFailsTheTest(t *testing.T) {
 	var u usersTest
 	kcmtest.Start(&u, nil)
