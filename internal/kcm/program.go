@@ -52,7 +52,7 @@ func (p *program) awaitServer(ctx context.Context) {
 // runProcess runs the process, and the tasks beside it, until ctx ends or any of them fails.
 func (p *program) runProcess(ctx context.Context, tasks ...func(context.Context, *process.Process) error) error {
 	if ctx.Err() != nil {
-		return nil
+		return nil //nolint:nilerr // An interruption is no failure.
 	}
 	running, err := p.Guard.Start(p.command)
 	if err != nil {
