@@ -74,7 +74,8 @@ func TestStartLeavesWhatEnvtestLeaves(t *testing.T) {
 		"Environment": setFields(reflect.ValueOf(env), "", sets.New[string]()).Delete(".ControllerManager", ".ControllerManager.Path"),
 		"Envtest()":   setFields(reflect.ValueOf(env.Envtest()), "", sets.New[string]()),
 	} {
-		if !got.Equal(want) {
+		// The transport is wrapped, to explain a NotFound before it is returned.
+		if !got.Delete(".Config.WrapTransport").Equal(want) {
 			t.Errorf("%s differs from envtest in whether it sets %v", name, sets.List(got.SymmetricDifference(want)))
 		}
 	}

@@ -2,13 +2,11 @@ package kcmenv
 
 import (
 	"context"
-	"fmt"
-	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
-	"github.com/kcmenv/envtest-kcm/internal/printable"
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 )
 
 // ServiceAccountConfig returns a config with a real token of the account, good
@@ -51,27 +49,4 @@ func (e *Environment) Denials() ([]Denial, error) {
 type Denial struct{ User, Verb, Group, Resource, Subresource, Namespace, Name string }
 
 // String returns a sentence that ends with the rule that would allow the request.
-func (d Denial) String() string {
-	user, verb := printable.Name(d.User), printable.Name(d.Verb)
-	if strings.HasPrefix(d.Resource, "/") {
-		return fmt.Sprintf("%s may not %s %s; allow it in a ClusterRole with the rule {nonResourceURLs: [%q], verbs: [%q]}",
-			user, verb, printable.Name(d.Resource), d.Resource, d.Verb)
-	}
-	resource := d.Resource
-	if d.Subresource != "" {
-		resource += "/" + d.Subresource
-	}
-	target := printable.Name(resource)
-	if d.Name != "" {
-		target += fmt.Sprintf(" %q", d.Name)
-	}
-	if d.Group != "" {
-		target += " of API group " + printable.Name(d.Group)
-	}
-	scope, role := "across the cluster", "a ClusterRole"
-	if d.Namespace != "" {
-		scope, role = fmt.Sprintf("in namespace %q", d.Namespace), "a Role or ClusterRole"
-	}
-	return fmt.Sprintf("%s may not %s %s %s; allow it in %s with the rule {apiGroups: [%q], resources: [%q], verbs: [%q]}",
-		user, verb, target, scope, role, d.Group, resource, d.Verb)
-}
+func (d Denial) String() string { return audit.Denial(d).String() }

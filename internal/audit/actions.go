@@ -3,13 +3,12 @@ package audit
 import (
 	"fmt"
 	"maps"
-	"net/http"
 	"slices"
 	"strings"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
@@ -19,76 +18,89 @@ import (
 // requests in one pass.
 const sweepGap = 2 * time.Second
 
+const (
+	collectorActor = "garbage collector"
+	namespaceActor = "namespace controller"
+)
+
 // actions turns the controllers' requests into a Record.
 type actions struct {
-	record *Record
+	record    *Record
+	history   *history
+	findOwner OwnerFinder
 	// read is what the collector last saw of each object.
 	read recent[objectRef, objectMeta]
-	// foreground holds the UIDs of owners that it saw waiting for their dependents.
-	foreground recent[string, bool]
+	// foreground holds the owners that it saw waiting for their dependents.
+	foreground recent[types.UID, bool]
+	// found holds the answers of findOwner.
+	found recent[types.UID, string]
+	// collected is the last dependent that it deleted, by the name of the owner.
+	collected recent[objectRef, collected]
 	// swept is when the namespace controller was last at work in each namespace.
 	swept map[string]time.Time
 }
 
-func newActions(record *Record) actions {
-	return actions{record: record, swept: map[string]time.Time{}}
+func (a *actions) observe(e *event) {
+	switch {
+	case !e.succeeded() || e.DryRun || e.ObjectRef.Resource == "":
+	case e.creates():
+		a.record.noteWrite(e.ObjectRef, true)
+		a.observeCreate(e)
+	case e.User.Username == kube.CollectorUser:
+		a.observeCollector(e)
+	case e.byController() && e.controller() == "namespace-controller":
+		a.observeNamespaceController(e)
+	case e.byController():
+		a.observeOtherController(e)
+	case e.Verb == "update" || e.Verb == "patch":
+		a.record.noteWrite(e.ObjectRef, false)
+	}
 }
 
-func (a *actions) observe(e *event) {
-	if e.ResponseStatus.Code >= http.StatusMultipleChoices {
-		return
-	}
-	if e.ObjectRef.Resource == "namespaces" {
-		e.ObjectRef.Namespace = ""
-	}
-	switch {
-	case e.User.Username == kube.CollectorUser && e.ObjectRef.Resource != "":
-		a.observeCollector(e)
-	case e.User.Username == kube.NamespaceUser, e.User.Username == kube.ManagerUser && strings.HasSuffix(e.UserAgent, "/namespace-controller"):
-		a.observeNamespaceController(e)
-	}
+func newAction(actor, verb string, ref objectRef, reason string) Action {
+	return Action{Actor: actor, Verb: verb, Resource: ref.groupResource(), Namespace: ref.Namespace, Name: ref.Name, Reason: reason}
 }
 
 func (a *actions) add(actor, verb string, ref objectRef, reason string) {
-	resource := schema.GroupResource{Group: ref.APIGroup, Resource: ref.Resource}
-	a.record.Add(Action{Actor: actor, Verb: verb, Resource: resource, Namespace: ref.Namespace, Name: ref.Name, Reason: reason})
+	a.record.Add(newAction(actor, verb, ref, reason))
 }
 
 func (a *actions) observeCollector(e *event) {
-	const actor = "garbage collector"
 	ref := e.ObjectRef
 	before, _ := a.read.get(ref)
 	switch e.Verb {
 	case "get":
-		meta := decodeBody(e.ResponseObject).Metadata
+		meta := e.response().Metadata
 		a.read.put(ref, meta)
 		if meta.DeletionTimestamp != "" && slices.Contains(meta.Finalizers, metav1.FinalizerDeleteDependents) {
 			a.foreground.put(meta.UID, true)
 		}
 	case "delete":
-		a.add(actor, Deleted, ref, a.describe(before.OwnerReferences))
+		action := newAction(collectorActor, Deleted, ref, "")
+		action.uid = before.UID
+		a.addForOwners(e, action, before.OwnerReferences, "")
 	case "patch":
-		after := decodeBody(e.ResponseObject).Metadata
+		after := e.response().Metadata
 		a.read.put(ref, after)
 		patch := string(e.RequestObject)
 		switch {
 		case strings.Contains(patch, `"finalizers"`):
 			kept := decodeBody(e.RequestObject).Metadata.Finalizers
-			reason := fmt.Sprintf("%q: no blocking dependent is left", metav1.FinalizerDeleteDependents)
+			action := newAction(collectorActor, FinalizerRemoved, ref, fmt.Sprintf("%q: no blocking dependent is left", metav1.FinalizerDeleteDependents))
 			if slices.Contains(before.Finalizers, metav1.FinalizerOrphanDependents) && !slices.Contains(kept, metav1.FinalizerOrphanDependents) {
-				reason = fmt.Sprintf("%q: the dependents of UID %s are orphaned", metav1.FinalizerOrphanDependents, after.UID)
+				action.Reason = fmt.Sprintf("%q: the dependents of UID %s are orphaned", metav1.FinalizerOrphanDependents, after.UID)
 			}
-			a.add(actor, FinalizerRemoved, ref, reason)
+			action.uid = after.UID
+			a.record.Add(action)
 		case strings.Contains(patch, `"ownerReferences"`):
-			if reason := a.whyReleased(e, before, after); reason != "" {
-				a.add(actor, OwnerRemoved, ref, reason)
-			}
+			a.observeRelease(e, before, after)
 		}
 	}
 }
 
-// whyReleased returns "" for a patch that only made references non-blocking.
-func (a *actions) whyReleased(e *event, before, after objectMeta) string {
+func (a *actions) observeRelease(e *event, before, after objectMeta) {
+	action := newAction(collectorActor, OwnerRemoved, e.ObjectRef, "its owner was deleted with the orphan policy")
+	action.uid = after.UID
 	removed := slices.DeleteFunc(slices.Clone(before.OwnerReferences), func(old metav1.OwnerReference) bool {
 		return slices.ContainsFunc(after.OwnerReferences, func(kept metav1.OwnerReference) bool { return kept.UID == old.UID })
 	})
@@ -97,38 +109,41 @@ func (a *actions) whyReleased(e *event, before, after objectMeta) string {
 	patched := decodeBody(e.RequestObject).Metadata.OwnerReferences
 	switch {
 	case before.UID == after.UID && len(removed) > 0 && len(after.OwnerReferences) > 0:
-		return a.describe(removed) + ", and another owner remains"
+		a.addForOwners(e, action, removed, ", and another owner remains")
 	case len(patched) > 0 && strings.Contains(string(e.RequestObject), `"$patch"`):
-		return fmt.Sprintf("owner with UID %s was deleted with the orphan policy", printable.Name(string(patched[0].UID)))
+		action.Reason = fmt.Sprintf("owner with UID %s was deleted with the orphan policy", printable.Name(string(patched[0].UID)))
+		a.record.Add(action)
 	case before.UID == after.UID && len(removed) == 0:
-		return ""
+		// The patch only made references non-blocking.
 	default:
-		return "its owner was deleted with the orphan policy"
+		a.record.Add(action)
 	}
 }
 
-func (a *actions) describe(owners []metav1.OwnerReference) string {
-	var reasons []string
-	for _, owner := range owners {
-		state := "does not exist"
-		if _, waiting := a.foreground.get(string(owner.UID)); waiting {
-			state = "is being deleted in the foreground"
+// observeOtherController records routine work, which is logged only if a request then misses the object.
+func (a *actions) observeOtherController(e *event) {
+	action := newAction(e.controller(), Deleted, e.ObjectRef, "that controller is among those chosen")
+	switch {
+	case e.Verb == "delete":
+		if owners := e.response().Metadata.OwnerReferences; len(owners) > 0 {
+			action.Reason = kube.OwnerName(owners[0]) + " no longer needs it"
 		}
-		reasons = append(reasons, fmt.Sprintf("owner %s (UID %s) %s", kube.OwnerName(owner), printable.Name(string(owner.UID)), state))
+	case e.Verb == "update" && e.ObjectRef.Subresource == "" && action.Actor == "pvc-protection-controller":
+		// Admission adds the finalizer, so the controller's only write is to remove it.
+		action.Verb, action.Reason = FinalizerRemoved, `"kubernetes.io/pvc-protection": no pod uses the claim`
+	default:
+		return
 	}
-	if len(reasons) == 0 {
-		return "none of its owners remains"
-	}
-	return strings.Join(reasons, "; ")
+	action.routine = true
+	a.record.Add(action)
 }
 
 func (a *actions) observeNamespaceController(e *event) {
-	const actor = "namespace controller"
 	ref := e.ObjectRef
 	switch {
 	case e.Verb == "get":
 		maps.DeleteFunc(a.swept, func(_ string, at time.Time) bool { return time.Since(at) > sweepGap })
-		if decodeBody(e.ResponseObject).Metadata.DeletionTimestamp != "" {
+		if e.response().Metadata.DeletionTimestamp != "" {
 			a.swept[ref.Name] = time.Now()
 		}
 	case ref.Subresource == "status":
@@ -136,15 +151,15 @@ func (a *actions) observeNamespaceController(e *event) {
 		delete(a.swept, ref.Name)
 	case ref.Subresource == "finalize":
 		delete(a.swept, ref.Name)
-		a.add(actor, FinalizerRemoved, ref, NamespaceEmpty)
+		a.add(namespaceActor, FinalizerRemoved, ref, NamespaceEmpty)
 	case e.Verb == "delete":
-		a.add(actor, Deleted, ref, NamespaceDeleted(ref.Namespace))
+		a.add(namespaceActor, Deleted, ref, NamespaceDeleted(ref.Namespace))
 	case e.Verb == "deletecollection":
 		a.swept[ref.Namespace] = time.Now()
-		for _, item := range decodeBody(e.ResponseObject).Items {
+		for _, item := range e.response().Items {
 			// Each pass deletes again whatever a finalizer holds.
 			if ref.Name = item.Metadata.Name; item.Metadata.DeletionTimestamp == "" {
-				a.add(actor, Deleted, ref, NamespaceDeleted(ref.Namespace))
+				a.add(namespaceActor, Deleted, ref, NamespaceDeleted(ref.Namespace))
 			}
 		}
 	}

@@ -1,90 +1,81 @@
 package audit
 
 import (
-	"net/http"
-	"regexp"
+	"fmt"
 	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // A Denial is a request that RBAC refused. For a request that is not about a
 // resource, Resource holds the URL's path.
 type Denial struct{ User, Verb, Group, Resource, Subresource, Namespace, Name string }
 
-// secondRefusal matches a refusal that the event's decision does not cover: of
-// impersonation, or of the create that an apply or an update turns out to be.
-var secondRefusal = regexp.MustCompile(`^\S+(?: "([^"]*)")? is forbidden: User ".*" cannot (\S+) resource "([^"/]+)(?:/(.+?))?" in API group "(.*?)"(?: in the namespace "(.+?)")?`)
-
-// bareRefusal is how older versions word the refusal of such a create.
-var bareRefusal = regexp.MustCompile(`^\S+ "[^"]*" is forbidden: (?:RBAC: .*)?$`)
-
-// When RBAC keeps a user from granting what it lacks itself, it lists each such rule on a line.
-var (
-	unheldRule = regexp.MustCompile(`(?m)^\{.*Verbs:.*\}$`)
-	ruleField  = regexp.MustCompile(`(\w+):\["(.*?)"\]`)
-)
-
-func denialsOf(e *event) []Denial {
-	user, ref, message := e.User.Username, e.ObjectRef, e.ResponseStatus.Message
-	if e.ResponseStatus.Code != http.StatusForbidden || byController(e) {
-		return nil
+// String returns a sentence that ends with the rule that would allow the request.
+func (d Denial) String() string {
+	user, verb := printable.Name(d.User), printable.Name(d.Verb)
+	if strings.HasPrefix(d.Resource, "/") {
+		return fmt.Sprintf("%s may not %s %s; allow it in a ClusterRole with the rule {nonResourceURLs: [%q], verbs: [%q]}",
+			user, verb, printable.Name(d.Resource), d.Resource, d.Verb)
 	}
-	if e.ImpersonatedUser != nil {
-		user = e.ImpersonatedUser.Username
+	resource := d.Resource
+	if d.Subresource != "" {
+		resource += "/" + d.Subresource
 	}
-	path, _, _ := strings.Cut(e.RequestURI, "?")
-	forbidden := e.Annotations["authorization.k8s.io/decision"] == "forbid"
-	switch match := secondRefusal.FindStringSubmatch(message); {
-	case forbidden && ref.Resource != "":
-		return []Denial{{
-			User: user, Verb: e.Verb, Group: ref.APIGroup, Resource: ref.Resource,
-			Subresource: ref.Subresource, Namespace: ref.Namespace, Name: ref.Name,
-		}}
-	// envtest's health check is refused until the built-in roles exist.
-	case forbidden && (user != "system:anonymous" || path != "/healthz"):
-		return []Denial{{User: user, Verb: e.Verb, Resource: path}}
-	case match != nil:
-		return []Denial{{User: user, Name: match[1], Verb: match[2], Resource: match[3], Subresource: match[4], Group: match[5], Namespace: match[6]}}
-	case (e.Verb == "patch" || e.Verb == "update") && bareRefusal.MatchString(message):
-		return []Denial{{User: user, Verb: "create", Group: ref.APIGroup, Resource: ref.Resource, Namespace: ref.Namespace, Name: ref.Name}}
-	case strings.Contains(message, "attempting to grant RBAC permissions not currently held"):
-		return unheld(user, ref.Namespace, message)
-	case strings.HasSuffix(message, "must have cluster-admin privileges to use the aggregationRule"):
-		return []Denial{{User: user, Verb: "escalate", Group: ref.APIGroup, Resource: ref.Resource}}
-	default:
-		return nil
+	target := printable.Name(resource)
+	if d.Name != "" {
+		target += fmt.Sprintf(" %q", d.Name)
+	}
+	if d.Group != "" {
+		target += " of API group " + printable.Name(d.Group)
+	}
+	scope, role := "across the cluster", "a ClusterRole"
+	if d.Namespace != "" {
+		scope, role = fmt.Sprintf("in namespace %q", d.Namespace), "a Role or ClusterRole"
+	}
+	return fmt.Sprintf("%s may not %s %s %s; allow it in %s with the rule {apiGroups: [%q], resources: [%q], verbs: [%q]}",
+		user, verb, target, scope, role, d.Group, resource, d.Verb)
+}
+
+// denials is what RBAC has refused.
+type denials struct {
+	all []Denial
+	// last is when each was last refused.
+	last map[Denial]time.Time
+	// tending holds the kinds that each user reads or changes, as their controller would.
+	tending sets.Set[tender]
+}
+
+type tender struct {
+	user     string
+	resource schema.GroupResource
+}
+
+func newDenials() denials { return denials{last: map[Denial]time.Time{}, tending: sets.New[tender]()} }
+
+func (d *denials) observe(e *event) {
+	if e.succeeded() && e.Verb != "create" && !e.deletes() {
+		d.tending.Insert(tender{user: e.user(), resource: e.ObjectRef.groupResource()})
+	}
+	for _, denial := range denialsOf(e) {
+		if _, known := d.last[denial]; !known {
+			d.all = append(d.all, denial)
+		}
+		d.last[denial] = e.StageTimestamp
 	}
 }
 
-// byController reports whether kube-controller-manager made the request. When its
-// controllers have an account each, it ends its user agent with that account.
-func byController(e *event) bool {
-	user := e.User.Username
-	return user == kube.CollectorUser || user == kube.ManagerUser ||
-		strings.HasPrefix(user, kube.ControllerAccounts) && strings.HasSuffix(e.UserAgent, "/"+user)
-}
-
-func unheld(user, namespace, message string) []Denial {
-	var denials []Denial
-	for _, line := range unheldRule.FindAllString(message, -1) {
-		rule := map[string][]string{"ResourceNames": {""}}
-		for _, field := range ruleField.FindAllStringSubmatch(line, -1) {
-			rule[field[1]] = strings.Split(field[2], `" "`)
-		}
-		for _, verb := range rule["Verbs"] {
-			for _, path := range rule["NonResourceURLs"] {
-				denials = append(denials, Denial{User: user, Verb: verb, Resource: path})
-			}
-			for _, group := range rule["APIGroups"] {
-				for _, resource := range rule["Resources"] {
-					resource, subresource, _ := strings.Cut(resource, "/")
-					for _, name := range rule["ResourceNames"] {
-						denials = append(denials, Denial{User: user, Verb: verb, Group: group, Resource: resource, Subresource: subresource, Namespace: namespace, Name: name})
-					}
-				}
-			}
-		}
+// bearsOn accepts a refusal to see or change the object itself. It also accepts any
+// refusal since its deletion to a user who tends its kind, which may be part of the clean-up.
+func (d *denials) bearsOn(denial Denial, o kube.Object, deleted time.Time) bool {
+	resource := o.Kind.GroupResource()
+	if (schema.GroupResource{Group: denial.Group, Resource: denial.Resource}) == resource && denial.Verb != "create" && denial.Verb != "delete" {
+		return (denial.Namespace == "" || denial.Namespace == o.Namespace || !o.Kind.Namespaced) && (denial.Name == "" || denial.Name == o.Name)
 	}
-	return denials
+	return d.tending.Has(tender{user: denial.User, resource: resource}) && !d.last[denial].Before(deleted)
 }

@@ -1,17 +1,15 @@
 package audit
 
 import (
-	"bufio"
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
-	"os"
 	"slices"
 	"strings"
 	"sync"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -23,17 +21,21 @@ var errLost = errors.New("the API server could not write all of its audit log; "
 
 // A Log follows an audit log file that was written under Policy.
 type Log struct {
-	mu      sync.Mutex
-	path    string
-	file    *os.File
-	reader  *bufio.Reader
-	partial []byte
+	mu   sync.Mutex
+	file *file
+	// unhandled holds the events that are read and in history, but have not been acted on.
+	unhandled []*event
+	history   *history
+	findOwner OwnerFinder
 
 	actions actions
-	denials []Denial
-	denied  map[Denial]bool
+	denials denials
 	// writing holds the namespace of each unfinished write, by audit id.
 	writing map[string]string
+	// removing holds the controllers' unfinished requests that may make an object go, by id.
+	removing map[string]objectRef
+	expected int
+	misses   []miss
 	// pings counts the requests that Check has made, and lost is set once an event has gone missing.
 	pings int
 	lost  bool
@@ -41,21 +43,36 @@ type Log struct {
 
 // NewLog creates the file at path, and reports the controllers' actions to record.
 func NewLog(path string, record *Record) (*Log, error) {
-	file, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
+	file, err := createFile(path)
 	if err != nil {
 		return nil, err
 	}
-	return &Log{
-		path: path, file: file, reader: bufio.NewReader(file),
-		actions: newActions(record), denied: map[Denial]bool{}, writing: map[string]string{},
-	}, nil
+	l := &Log{file: file, history: newHistory(), denials: newDenials(), writing: map[string]string{}, removing: map[string]objectRef{}}
+	l.actions = actions{record: record, history: l.history, findOwner: l.search, swept: map[string]time.Time{}}
+	return l, nil
+}
+
+// FindOwnersWith gives the Log a way to tell a missing owner from one in another namespace.
+func (l *Log) FindOwnersWith(find OwnerFinder) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	l.findOwner = find
+}
+
+// search leaves history at least as new as its answer.
+func (l *Log) search(owner metav1.OwnerReference) (string, error) {
+	if l.findOwner == nil || l.lost {
+		return "", errors.ErrUnsupported
+	}
+	namespace, err := l.findOwner(owner)
+	return namespace, errors.Join(err, l.read())
 }
 
 // Close stops following the file.
 func (l *Log) Close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.file.Close()
+	return l.file.open.Close()
 }
 
 // Sync reads the new events. The API server writes an event before it ends the
@@ -67,69 +84,55 @@ func (l *Log) Sync() error {
 }
 
 func (l *Log) sync() error {
-	// Rotation is checked first, so that the old file is read to its true end.
-	current, statErr := os.Stat(l.path)
-	open, err := l.file.Stat()
-	if err == nil {
-		err = l.drain()
+	err := l.read()
+	// Handling an event can read more of them.
+	for i := 0; i < len(l.unhandled); i++ {
+		l.handle(l.unhandled[i])
 	}
-	if err != nil {
-		return fmt.Errorf("read the audit log: %w", err)
-	}
-	if statErr != nil || os.SameFile(current, open) {
-		return nil //nolint:nilerr // The file is missing for a moment while it rotates.
-	}
-	next, err := os.Open(l.path)
-	if err != nil {
-		return fmt.Errorf("read the audit log: %w", err)
-	}
-	_ = l.file.Close()
-	l.file = next
-	l.reader.Reset(next)
-	return l.drain()
+	l.unhandled = nil
+	l.explainMisses()
+	return err
 }
 
-func (l *Log) drain() error {
-	for {
-		chunk, err := l.reader.ReadSlice('\n')
-		l.partial = append(l.partial, chunk...)
-		switch {
-		case errors.Is(err, io.EOF):
-			return nil
-		case errors.Is(err, bufio.ErrBufferFull):
-			continue
-		case err != nil:
-			return err
-		}
-		var e event
+func (l *Log) read() error {
+	err := l.file.read(func(line []byte) {
+		e, err := decodeEvent(line)
 		// A write that a full disk cut short leaves half a line, which runs into the next.
-		if json.Unmarshal(l.partial, &e) != nil {
+		if err != nil {
 			l.lose()
-		} else {
-			l.handle(&e)
+			return
 		}
-		l.partial = l.partial[:0]
+		l.history.observe(e)
+		l.unhandled = append(l.unhandled, e)
+	})
+	if err != nil {
+		return fmt.Errorf("read the audit log: %w", err)
 	}
+	return nil
 }
 
 func (l *Log) handle(e *event) {
-	if e.Stage == "RequestReceived" {
-		if e.ObjectRef.Namespace != "" && e.ObjectRef.Subresource == "" {
+	if e.Stage == stageReceived {
+		if !e.deletes() && e.ObjectRef.Namespace != "" && e.ObjectRef.Subresource == "" {
 			l.writing[e.AuditID] = e.ObjectRef.Namespace
+		}
+		if e.byController() && e.Verb != "create" && e.ObjectRef.Subresource == "" {
+			l.removing[e.AuditID] = e.ObjectRef
 		}
 		return
 	}
 	delete(l.writing, e.AuditID)
+	delete(l.removing, e.AuditID)
 	if e.UserAgent == kube.UserAgent && strings.HasPrefix(e.RequestURI, kube.PingPath) {
 		l.pings++
 	}
-	for _, denial := range denialsOf(e) {
-		if !l.denied[denial] {
-			l.denied[denial] = true
-			l.denials = append(l.denials, denial)
-		}
-	}
+	l.denials.observe(e)
 	l.actions.observe(e)
+	if m, missed := missOf(e); missed {
+		l.misses = append(l.misses, m)
+	}
+	// A miss is explained by what had happened by then, and not by later events.
+	l.explainMisses()
 }
 
 func (l *Log) lose() {
@@ -146,7 +149,7 @@ func (l *Log) Check(ctx context.Context, client *kube.Client) error {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		err = l.sync()
-		return l.pings, l.lost, len(l.partial) > 0, err
+		return l.pings, l.lost, len(l.file.partial) > 0, err
 	}
 	before, _, _, _ := look()
 	// While the API server is down, only a line that it left unfinished can tell.
@@ -174,7 +177,27 @@ func (l *Log) Denials() ([]Denial, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.sync()
-	return slices.Clone(l.denials), err
+	return slices.Clone(l.denials.all), err
+}
+
+// DenialsSince returns the distinct requests that RBAC has refused since a time, oldest first.
+func (l *Log) DenialsSince(since time.Time) []Denial {
+	return l.denialsWhere(func(d Denial) bool { return !l.denials.last[d].Before(since) })
+}
+
+// DenialsBearingOn returns those that may keep a controller from removing its finalizer from an object.
+func (l *Log) DenialsBearingOn(o kube.Object) []Denial {
+	return l.denialsWhere(func(d Denial) bool {
+		gone, _ := l.history.deleted.get(o.UID)
+		return l.denials.bearsOn(d, o, gone.at)
+	})
+}
+
+func (l *Log) denialsWhere(keep func(Denial) bool) []Denial {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.sync() // Denials reports a broken log.
+	return slices.DeleteFunc(slices.Clone(l.denials.all), func(d Denial) bool { return !keep(d) })
 }
 
 // Writes returns the ids of the unfinished requests that may create an object in a namespace.
@@ -197,6 +220,8 @@ func (l *Log) ForgetWrites() {
 	defer l.mu.Unlock()
 	_ = l.sync() // Writes reports a broken log.
 	clear(l.writing)
+	clear(l.removing)
+	clear(l.history.deleting)
 }
 
 // Sweeping reports whether the namespace controller seems to be emptying a namespace now.

@@ -4,10 +4,14 @@ const generationSize = 5000
 
 // recent is a map that forgets what has not been put for a while. It keeps two
 // generations, and drops the older when the newer is full.
-type recent[K comparable, V objectMeta | bool | streak] struct{ young, old map[K]V }
+type recent[K comparable, V any] struct {
+	young, old   map[K]V
+	hasForgotten bool
+}
 
 func (r *recent[K, V]) put(key K, value V) {
 	if r.young == nil || len(r.young) >= generationSize {
+		r.hasForgotten = r.old != nil
 		r.young, r.old = map[K]V{}, r.young
 	}
 	r.young[key] = value
@@ -19,4 +23,9 @@ func (r *recent[K, V]) get(key K) (V, bool) {
 	}
 	value, ok := r.old[key]
 	return value, ok
+}
+
+func (r *recent[K, V]) delete(key K) {
+	delete(r.young, key)
+	delete(r.old, key)
 }

@@ -8,6 +8,7 @@ import (
 
 	"golang.org/x/time/rate"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -49,24 +50,42 @@ type Action struct {
 	Namespace, Name string
 	Reason          string
 
-	at time.Time
+	// Missed is when a request last got NotFound for the object, if one did.
+	Missed time.Time
+
+	at  time.Time
+	uid types.UID
+	// foreground is set if its owner is waiting for it, and routine for the work of any other controller.
+	foreground, routine bool
 }
 
-func (a Action) object() string {
+func (a Action) ref() objectRef {
+	return objectRef{APIGroup: a.Resource.Group, Resource: a.Resource.Resource, Namespace: a.Namespace, Name: a.Name}
+}
+
+func (a Action) isEvent() bool { return a.Resource.Resource == "events" }
+
+// Object returns a name such as "configmaps shop/cart".
+func (a Action) Object() string {
 	return a.Resource.String() + " " + kube.QualifiedName(a.Namespace, a.Name)
 }
 
 func (a Action) String() string {
-	return fmt.Sprintf("%s %s: %s: %s: %s", a.at.Format("15:04:05.000"), a.Actor, a.object(), a.Verb, a.Reason)
+	return fmt.Sprintf("%s %s: %s: %s: %s", a.at.Format("15:04:05.000"), a.Actor, a.Object(), a.Verb, a.Reason)
 }
 
 // A Record logs actions, and keeps the latest.
 type Record struct {
 	logger *logging.Logger
-	budget *rate.Limiter
+	// Advice has its own budget, because it matters most for the actions that went unlogged.
+	budget, adviceBudget *rate.Limiter
 
-	mu        sync.Mutex
-	actions   []Action
+	mu      sync.Mutex
+	actions []*Action
+	// removals holds what made each name's latest object go.
+	removals  recent[objectRef, *Action]
+	habits    []Habit
+	told      recent[habitKey, bool]
 	forgotten int
 	perReason recent[string, streak]
 	unlogged  int
@@ -82,7 +101,7 @@ type streak struct {
 
 // NewRecord returns an empty Record.
 func NewRecord(logger *logging.Logger) *Record {
-	return &Record{logger: logger, budget: rate.NewLimiter(logsPerSecond, logBurst)}
+	return &Record{logger: logger, budget: rate.NewLimiter(logsPerSecond, logBurst), adviceBudget: rate.NewLimiter(logsPerSecond, logBurst)}
 }
 
 // Add records an action, and logs it unless there have been too many.
@@ -94,7 +113,16 @@ func (r *Record) Add(action Action) {
 		r.actions = slices.Delete(r.actions, 0, keptActions)
 		r.forgotten += keptActions
 	}
-	r.actions = append(r.actions, action)
+	r.actions = append(r.actions, &action)
+	// Nobody misses an Event, and a namespace goes because the test has deleted it.
+	if action.isEvent() {
+		return
+	} else if action.Verb != OwnerRemoved && action.Reason != NamespaceEmpty {
+		r.removals.put(action.ref(), &action)
+	}
+	if action.routine {
+		return
+	}
 
 	before, _ := r.perReason.get(action.Reason)
 	count := before.count
@@ -109,7 +137,7 @@ func (r *Record) Add(action Action) {
 		r.unlogged++
 		return
 	}
-	r.logger.Info(action.Actor+": "+action.Verb, "object", action.object(), "reason", action.Reason)
+	r.logger.Info(action.Actor+": "+action.Verb, "object", action.Object(), "reason", action.Reason)
 }
 
 func (r *Record) markIncomplete(reason error) {
@@ -128,6 +156,19 @@ func (r *Record) Summarize(last bool) {
 		r.logger.Info(fmt.Sprintf("%d more actions were not logged; ExportLogs writes them out", r.unlogged))
 		r.unlogged = 0
 	}
+}
+
+// Since returns the habits and the actions since a time, oldest first. It leaves out
+// deleted Events, and includes an earlier action whose object a request has missed since.
+func (r *Record) Since(since time.Time) (habits []Habit, actions []Action) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for _, action := range r.actions {
+		if !action.isEvent() && (action.at.After(since) || action.Missed.After(since)) {
+			actions = append(actions, *action)
+		}
+	}
+	return slices.DeleteFunc(slices.Clone(r.habits), func(h Habit) bool { return h.at.Before(since) }), actions
 }
 
 // Lines returns the kept actions, oldest first.

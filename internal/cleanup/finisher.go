@@ -30,6 +30,18 @@ func (c Cluster) note(actor, verb string, o kube.Object, reason string) {
 	c.Record.Add(audit.Action{Actor: actor, Verb: verb, Resource: o.Kind.GroupResource(), Namespace: o.Namespace, Name: o.Name, Reason: reason})
 }
 
+// deleteAndNote records the deletion, unless somebody else was quicker.
+func (c Cluster) deleteAndNote(ctx context.Context, actor string, o kube.Object, options metav1.DeleteOptions, reason string) error {
+	if c.Audit != nil {
+		defer c.Audit.Expect(o.Kind.GroupResource(), o.Namespace, o.Name)()
+	}
+	deleted, err := c.Client.DeleteFirst(ctx, o, options)
+	if deleted {
+		c.note(actor, audit.Deleted, o, reason)
+	}
+	return err
+}
+
 // A Finisher completes deletions in the background.
 type Finisher struct {
 	Cluster
@@ -113,9 +125,6 @@ func (f *Finisher) WatchPods() {
 
 // finishPod does what a kubelet does once the containers have stopped. Finalizers still hold.
 func (c Cluster) finishPod(ctx context.Context, pod kube.Object) error {
-	deleted, err := c.Client.DeleteFirst(ctx, pod, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0)})
-	if deleted {
-		c.note("FinishPodDeletion", audit.Deleted, pod, "no kubelet will confirm the deletion of UID "+string(pod.UID))
-	}
-	return err
+	return c.deleteAndNote(ctx, "FinishPodDeletion", pod, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0)},
+		"no kubelet will confirm the deletion of UID "+string(pod.UID))
 }

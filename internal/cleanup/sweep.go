@@ -107,11 +107,7 @@ func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods boo
 		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, kube.IsCollectorFinalizer) {
 			return nil
 		}
-		deleted, err := s.Client.DeleteFirst(ctx, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
-		if deleted {
-			s.note(sweeper, audit.Deleted, o, audit.NamespaceDeleted(o.Namespace))
-		}
-		return err
+		return s.deleteAndNote(ctx, sweeper, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)}, audit.NamespaceDeleted(o.Namespace))
 	})
 }
 

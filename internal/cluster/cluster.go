@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
@@ -24,8 +25,12 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// auditPoll is how soon an action of the controllers is logged.
-const auditPoll = 25 * time.Millisecond
+const (
+	// auditPoll is how soon an action of the controllers is logged.
+	auditPoll = 25 * time.Millisecond
+	// searchPatience is short, because the record waits for the answer.
+	searchPatience = 2 * time.Second
+)
 
 // A Cluster is a started Environment, or a ControllerManager that runs alone.
 type Cluster struct {
@@ -150,7 +155,9 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 		return err
 	}
 	c.onStop(neverFails(c.client.Close))
-	if c.config.Host == config.Alone {
+	if c.server.Audit != nil {
+		c.server.Audit.FindOwnersWith(c.findOwner)
+	} else if c.config.Host == config.Alone {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
@@ -159,6 +166,12 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 		return fmt.Errorf("reach the existing cluster at %s: %w; start it, or unset UseExistingCluster and USE_EXISTING_CLUSTER", c.server.Admin.Host, err)
 	}
 	return err
+}
+
+func (c *Cluster) findOwner(owner metav1.OwnerReference) (string, error) {
+	ctx, cancel := context.WithTimeout(context.Background(), searchPatience)
+	defer cancel()
+	return c.client.FindOwner(ctx, owner)
 }
 
 func (c *Cluster) install(ctx context.Context) error {

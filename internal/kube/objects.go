@@ -13,6 +13,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/fields"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/metadata"
@@ -235,4 +237,23 @@ func ForEach(objects []Object, do func(Object) error) error {
 // Filter returns the objects that keep accepts.
 func Filter(objects []Object, keep func(Object) bool) []Object {
 	return slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return !keep(o) })
+}
+
+// FindOwner returns the namespace that an owner is in, or "" if it is in none.
+func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (string, error) {
+	api, err := c.Discover(ctx)
+	kind, _ := api.Find(schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind())
+	if err != nil || !kind.Namespaced {
+		return "", err
+	}
+	list, err := c.resource(kind, "").List(ctx, metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, owner.Name).String(), Limit: math.MaxInt32})
+	if err != nil {
+		return "", err
+	}
+	for _, item := range list.Items {
+		if item.UID == owner.UID {
+			return item.Namespace, nil
+		}
+	}
+	return "", nil
 }

@@ -61,6 +61,9 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	if err := cmp.Or(errs[:]...); err != nil {
 		return s, err
 	}
+	if s.Audit != nil {
+		s.Admin.Wrap(s.Audit.Explaining)
+	}
 	if p.env.Config = s.Admin; len(p.env.KubeConfig) == 0 {
 		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": s.Admin}, "envtest")
 	}

@@ -1,0 +1,93 @@
+package audit
+
+import (
+	"fmt"
+	"time"
+
+	"k8s.io/apimachinery/pkg/types"
+)
+
+const (
+	keptHabits = 1000
+	// pollGap is longer than the pause between a test's polls, which get one explanation together.
+	pollGap = 2 * time.Second
+)
+
+type habitKey struct {
+	kind habitKind
+	uid  types.UID
+}
+
+func (r *Record) addHabit(habit Habit) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.tell(habit)
+}
+
+// tell logs a habit once for each object, and reports whether it did. It needs r.mu.
+func (r *Record) tell(habit Habit) bool {
+	key := habitKey{kind: habit.kind, uid: habit.About.uid}
+	if _, told := r.told.get(key); told {
+		return false
+	}
+	r.told.put(key, true)
+	habit.at = time.Now()
+	r.habits = append(r.habits[max(0, len(r.habits)-keptHabits):], habit)
+	if r.adviceBudget.Allow() {
+		r.logger.Info(habit.String(), "cure", habit.Cure)
+	}
+	return true
+}
+
+// noteWrite forgets a removal that no longer accounts for the object's going: the name
+// has a new object, or the object has outlived the removal of its finalizer.
+func (r *Record) noteWrite(ref objectRef, created bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if action, found := r.removals.get(ref); found && (created || action.Verb == FinalizerRemoved) {
+		r.removals.delete(ref)
+	}
+}
+
+// explain logs why a request missed its object, if a controller is the reason.
+func (r *Record) explain(m miss) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	action, found := r.removals.get(m.ref)
+	if !found {
+		return
+	}
+	byCollector, stripped := action.Actor == collectorActor, action.Verb == FinalizerRemoved
+	told := false
+	switch {
+	case byCollector && stripped && (m.verb == "update" || m.verb == "patch"):
+		told = r.tell(lateStrip(*action))
+	case byCollector && !stripped && m.verb == "delete" && m.notFound:
+		told = r.tell(lateDelete(*action))
+	}
+	if !m.notFound {
+		return
+	}
+	polling := time.Since(action.Missed) < pollGap
+	if action.Missed = time.Now(); told || polling || !r.adviceBudget.Allow() {
+		return
+	}
+	did, details := "deleted this object", []string{"object", action.Object(), "reason", action.Reason}
+	if stripped {
+		did = "let this object go"
+	}
+	// A test that reads an object in the middle of a foreground delete may want to find it there.
+	if byCollector && stripped && m.verb == "get" {
+		details = append(details, "if unexpected", waitInstead+"; "+halfDeleted)
+	} else if action.foreground {
+		details = append(details, "if unexpected", halfDeleted)
+	}
+	r.logger.Info(fmt.Sprintf("NotFound, because %s has %s", action.actorPhrase(), did), details...)
+}
+
+func (a Action) actorPhrase() string {
+	if a.Actor == collectorActor || a.Actor == namespaceActor {
+		return "the " + a.Actor
+	}
+	return a.Actor
+}

@@ -1,0 +1,84 @@
+package audit
+
+import (
+	"fmt"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// A Habit is something that a test did which works under plain envtest, and not with a real collector.
+type Habit struct {
+	// About is what the collector did.
+	About       Action
+	Cause, Cure string
+
+	kind habitKind
+	at   time.Time
+}
+
+type habitKind int
+
+const (
+	habitInventedOwner habitKind = iota
+	habitOwnerElsewhere
+	habitReusedName
+	habitLateDelete
+	habitLateStrip
+)
+
+func (h Habit) String() string { return h.About.Object() + ": " + h.Cause }
+
+const (
+	withoutControllers = "KCM_CONTROLLERS=none turns the collector off, as in plain envtest"
+	// halfDeleted is the cure for a test that looks at an object which the collector is quicker to remove.
+	halfDeleted = "to look at it half-deleted, hold it with a finalizer of the test's, or call env.ControllerManager.PauseGC first"
+	waitInstead = "if a helper strips that finalizer, replace it with a wait, such as env.WaitForDeletion or env.DeleteAndWait"
+)
+
+func collectorDid(action Action) string {
+	if action.Verb == Deleted {
+		return "the garbage collector deleted it"
+	}
+	return "the garbage collector removed an owner reference from it"
+}
+
+func inventedOwner(action Action, owner metav1.OwnerReference) Habit {
+	return Habit{
+		About: action, kind: habitInventedOwner,
+		Cause: fmt.Sprintf("%s, because %s never existed", collectorDid(action), describeOwner(owner)),
+		Cure:  "create a real owner first and use its UID, as controllerutil.SetControllerReference does; " + withoutControllers,
+	}
+}
+
+func ownerElsewhere(action Action, owner metav1.OwnerReference, namespace string) Habit {
+	return Habit{
+		About: action, kind: habitOwnerElsewhere,
+		Cause: fmt.Sprintf("%s, because an owner reference cannot reach %s in namespace %s", collectorDid(action), describeOwner(owner), namespace),
+		Cure:  "put both objects in one namespace, or use a cluster-scoped owner, or a label and a finalizer",
+	}
+}
+
+func reusedName(action Action, owner metav1.OwnerReference) Habit {
+	return Habit{
+		About: action, kind: habitReusedName,
+		Cause: fmt.Sprintf("the garbage collector deleted it, because %s was deleted, and a successor of the same name does not inherit it", describeOwner(owner)),
+		Cure:  "before reusing the name, delete the old owner with env.DeleteAndWait, or wait for its dependents with env.WaitForDeletion, which goes by UID",
+	}
+}
+
+func lateDelete(action Action) Habit {
+	return Habit{
+		About: action, kind: habitLateDelete,
+		Cause: "a delete got NotFound, because the garbage collector had already deleted it: " + action.Reason,
+		Cure:  "do not delete dependents by hand; wait for them with env.WaitForDeletion or env.DeleteAndWait, or ignore NotFound; " + withoutControllers,
+	}
+}
+
+func lateStrip(action Action) Habit {
+	return Habit{
+		About: action, kind: habitLateStrip,
+		Cause: "a write failed, because the garbage collector had already removed its finalizer " + action.Reason,
+		Cure:  waitInstead + "; " + halfDeleted,
+	}
+}

@@ -1,0 +1,86 @@
+package audit
+
+import (
+	"net/http"
+	"regexp"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+)
+
+// serverUID is the form of every UID that an API server hands out.
+var serverUID = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
+
+// history is which objects have been deleted, by anyone, and which names have been
+// taken. An owner that is missing and was never deleted has never existed.
+type history struct {
+	deleted recent[types.UID, deletion]
+	// created is when the create of each name's latest object was asked for.
+	created recent[objectRef, time.Time]
+	// deleting holds the deletes that are under way, by audit id.
+	deleting map[string]objectRef
+	// unseen holds the API groups in which objects may have gone with no event that gives their UID.
+	unseen sets.Set[string]
+}
+
+type deletion struct {
+	ref objectRef
+	at  time.Time
+}
+
+func newHistory() *history {
+	return &history{deleting: map[string]objectRef{}, unseen: sets.New[string]()}
+}
+
+func (h *history) observe(e *event) {
+	ref, code := e.ObjectRef, e.ResponseStatus.Code
+	if e.Stage == stageReceived {
+		if e.deletes() {
+			h.deleting[e.AuditID] = ref
+		}
+		return
+	}
+	delete(h.deleting, e.AuditID)
+	switch {
+	case e.DryRun, code == http.StatusNotFound, code == http.StatusMethodNotAllowed:
+	case ref.Subresource == "eviction":
+		h.unseen.Insert(ref.APIGroup)
+	case e.creates():
+		h.created.put(ref, e.RequestReceivedTimestamp)
+	case e.Verb == "deletecollection" && e.succeeded():
+		for _, item := range e.response().Items {
+			h.noteDeleted(item.Metadata.UID, objectRef{APIGroup: ref.APIGroup, Resource: ref.Resource, Namespace: item.Metadata.Namespace, Name: item.Metadata.Name}, e)
+		}
+	case e.Verb == "delete" && e.succeeded():
+		h.noteDeleted(e.deletedUID(), ref, e)
+	case e.Verb == "deletecollection", e.Verb == "delete" && code >= http.StatusInternalServerError:
+		h.unseen.Insert(ref.APIGroup) // It may have failed half way.
+	}
+}
+
+func (h *history) noteDeleted(uid types.UID, ref objectRef, e *event) {
+	if _, known := h.deleted.get(uid); uid == "" {
+		h.unseen.Insert(ref.APIGroup)
+	} else if !known {
+		h.deleted.put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
+	}
+	if _, group, _ := strings.Cut(ref.Name, "."); ref.Resource == "customresourcedefinitions" {
+		h.unseen.Insert(group)
+	}
+}
+
+// mayHaveBeenDeleted reports whether an owner that is not in deleted could have gone all the same.
+func (h *history) mayHaveBeenDeleted(owner metav1.OwnerReference) bool {
+	group := schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).Group
+	for _, ref := range h.deleting {
+		if ref.APIGroup == group && (ref.Name == "" || ref.Name == owner.Name) {
+			return true
+		}
+	}
+	// The API server removes those two kinds by itself.
+	return h.deleted.hasForgotten || h.unseen.Has(group) || owner.Kind == "Event" || owner.Kind == "Endpoints"
+}

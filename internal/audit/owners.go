@@ -1,0 +1,94 @@
+package audit
+
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
+)
+
+// An OwnerFinder looks for an owner in every namespace, and returns "" if it is in none.
+type OwnerFinder func(metav1.OwnerReference) (namespace string, err error)
+
+// A collected is a dependent that the collector deleted, for an owner that really had been deleted.
+type collected struct {
+	dependent Action
+	owner     metav1.OwnerReference
+	at        time.Time
+}
+
+// addForOwners records what the collector did for want of owners, and any habit that led to it.
+func (a *actions) addForOwners(e *event, action Action, owners []metav1.OwnerReference, suffix string) {
+	var reasons []string
+	var habits []Habit
+	for _, owner := range owners {
+		state := "does not exist"
+		_, waiting := a.foreground.get(owner.UID)
+		namespace, existed := a.locate(owner, waiting)
+		gone, deleted := a.history.deleted.get(owner.UID)
+		switch {
+		case waiting:
+			state, action.foreground = "is being deleted in the foreground", true
+		case namespace != "" && namespace != action.Namespace:
+			state = fmt.Sprintf("is in another namespace, %s", namespace)
+			habits = append(habits, ownerElsewhere(action, owner, namespace))
+		case !existed:
+			habits = append(habits, inventedOwner(action, owner))
+		case deleted && action.Verb == Deleted && a.succeededBefore(gone, e.StageTimestamp):
+			habits = append(habits, reusedName(action, owner))
+		case deleted && action.Verb == Deleted:
+			a.collected.put(gone.ref, collected{dependent: action, owner: owner, at: e.StageTimestamp})
+		}
+		reasons = append(reasons, fmt.Sprintf("%s %s", describeOwner(owner), state))
+	}
+	action.Reason = cmp.Or(strings.Join(reasons, "; "), "none of its owners remains") + suffix
+	a.record.Add(action)
+	for _, habit := range habits {
+		a.record.addHabit(habit)
+	}
+}
+
+func describeOwner(owner metav1.OwnerReference) string {
+	return fmt.Sprintf("owner %s (UID %s)", kube.OwnerName(owner), printable.Name(string(owner.UID)))
+}
+
+// locate returns the namespace that an owner is or was in, if that is known, and
+// whether it may ever have existed.
+func (a *actions) locate(owner metav1.OwnerReference, waiting bool) (namespace string, existed bool) {
+	if !serverUID.MatchString(string(owner.UID)) {
+		return "", false
+	}
+	gone, deleted := a.history.deleted.get(owner.UID)
+	if deleted || waiting {
+		return gone.ref.Namespace, true
+	}
+	namespace, searched := a.found.get(owner.UID)
+	if !searched {
+		var err error
+		if namespace, err = a.findOwner(owner); err != nil {
+			return "", true
+		}
+		a.found.put(owner.UID, namespace)
+	}
+	// The search has read the log further, in case the owner was deleted just before it.
+	gone, deleted = a.history.deleted.get(owner.UID)
+	return cmp.Or(namespace, gone.ref.Namespace), namespace != "" || deleted || a.history.mayHaveBeenDeleted(owner)
+}
+
+// succeededBefore reports whether an owner's name had been asked for again by a time.
+func (a *actions) succeededBefore(gone deletion, limit time.Time) bool {
+	at, _ := a.history.created.get(gone.ref)
+	return at.After(gone.at) && at.Before(limit)
+}
+
+// observeCreate catches a successor whose create began before an old dependent went, and ended after.
+func (a *actions) observeCreate(e *event) {
+	if last, found := a.collected.get(e.ObjectRef); found && e.RequestReceivedTimestamp.Before(last.at) {
+		a.record.addHabit(reusedName(last.dependent, last.owner))
+	}
+}

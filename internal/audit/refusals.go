@@ -1,0 +1,77 @@
+package audit
+
+import (
+	"net/http"
+	"regexp"
+	"strings"
+)
+
+// secondRefusal matches a refusal that the event's decision does not cover: of
+// impersonation, or of the create that an apply or an update turns out to be.
+var secondRefusal = regexp.MustCompile(`^\S+(?: "([^"]*)")? is forbidden: User ".*" cannot (\S+) resource "([^"/]+)(?:/(.+?))?" in API group "(.*?)"(?: in the namespace "(.+?)")?`)
+
+// bareRefusal is how older versions word the refusal of such a create.
+var bareRefusal = regexp.MustCompile(`^\S+ "[^"]*" is forbidden: (?:RBAC: .*)?$`)
+
+// When RBAC keeps a user from granting what it lacks itself, it lists each such rule on a line.
+var (
+	unheldRule = regexp.MustCompile(`(?m)^\{.*Verbs:.*\}$`)
+	ruleField  = regexp.MustCompile(`(\w+):\["(.*?)"\]`)
+)
+
+func denialsOf(e *event) []Denial {
+	user, ref, message := e.user(), e.ObjectRef, e.ResponseStatus.Message
+	if e.ResponseStatus.Code != http.StatusForbidden || e.byControlPlane() {
+		return nil
+	}
+	// The API server takes a namespace to be within itself, so a Role there can allow the request.
+	if ref.Resource == "namespaces" {
+		ref.Namespace = ref.Name
+	}
+	path, _, _ := strings.Cut(e.RequestURI, "?")
+	forbidden := e.Annotations["authorization.k8s.io/decision"] == "forbid"
+	switch match := secondRefusal.FindStringSubmatch(message); {
+	case forbidden && ref.Resource != "":
+		return []Denial{{
+			User: user, Verb: e.Verb, Group: ref.APIGroup, Resource: ref.Resource,
+			Subresource: ref.Subresource, Namespace: ref.Namespace, Name: ref.Name,
+		}}
+	// envtest's health check is refused until the built-in roles exist.
+	case forbidden && (user != "system:anonymous" || path != "/healthz"):
+		return []Denial{{User: user, Verb: e.Verb, Resource: path}}
+	case match != nil:
+		return []Denial{{User: user, Name: match[1], Verb: match[2], Resource: match[3], Subresource: match[4], Group: match[5], Namespace: match[6]}}
+	case (e.Verb == "patch" || e.Verb == "update") && bareRefusal.MatchString(message):
+		return []Denial{{User: user, Verb: "create", Group: ref.APIGroup, Resource: ref.Resource, Namespace: ref.Namespace, Name: ref.Name}}
+	case strings.Contains(message, "attempting to grant RBAC permissions not currently held"):
+		return unheld(user, ref.Namespace, message)
+	case strings.HasSuffix(message, "must have cluster-admin privileges to use the aggregationRule"):
+		return []Denial{{User: user, Verb: "escalate", Group: ref.APIGroup, Resource: ref.Resource}}
+	default:
+		return nil
+	}
+}
+
+func unheld(user, namespace, message string) []Denial {
+	var denials []Denial
+	for _, line := range unheldRule.FindAllString(message, -1) {
+		rule := map[string][]string{"ResourceNames": {""}}
+		for _, field := range ruleField.FindAllStringSubmatch(line, -1) {
+			rule[field[1]] = strings.Split(field[2], `" "`)
+		}
+		for _, verb := range rule["Verbs"] {
+			for _, path := range rule["NonResourceURLs"] {
+				denials = append(denials, Denial{User: user, Verb: verb, Resource: path})
+			}
+			for _, group := range rule["APIGroups"] {
+				for _, resource := range rule["Resources"] {
+					resource, subresource, _ := strings.Cut(resource, "/")
+					for _, name := range rule["ResourceNames"] {
+						denials = append(denials, Denial{User: user, Verb: verb, Group: group, Resource: resource, Subresource: subresource, Namespace: namespace, Name: name})
+					}
+				}
+			}
+		}
+	}
+	return denials
+}
