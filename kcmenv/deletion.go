@@ -23,6 +23,19 @@ func (e *Environment) WaitForDeletion(ctx context.Context, objs ...client.Object
 	return c.WaitForDeletion(ctx, objs...)
 }
 
+// DeleteAndWait deletes obj, and waits for it and for everything that it owns, at any
+// depth. It does not wait for a dependent that has another owner too, or for any
+// under the orphan policy. The default policy is background, also for a Job.
+//
+// An obj that is gone already is no error. The wait and its error are as in WaitForDeletion.
+func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts ...client.DeleteOption) error {
+	c, err := e.running()
+	if err != nil {
+		return err
+	}
+	return c.DeleteAndWait(ctx, obj, *new(client.DeleteOptions).ApplyOptions(opts).AsDeleteOptions())
+}
+
 // Reset removes every object created since Start returned, cluster-scoped ones
 // included, and strips finalizers where it must. It keeps what Start installed and
 // what the control plane maintains, but does not restore those if a test changed

@@ -76,13 +76,23 @@ func (r *Record) explain(m miss) {
 	if stripped {
 		did = "let this object go"
 	}
-	// A test that reads an object in the middle of a foreground delete may want to find it there.
-	if byCollector && stripped && m.verb == "get" {
-		details = append(details, "if unexpected", waitInstead+"; "+halfDeleted)
-	} else if action.foreground {
-		details = append(details, "if unexpected", halfDeleted)
+	if hint := action.Hint(); hint != "" && m.verb != "delete" {
+		details = append(details, "if unexpected", hint)
 	}
 	r.logger.Info(fmt.Sprintf("NotFound, because %s has %s", action.actorPhrase(), did), details...)
+}
+
+// Hint is for a test that wanted to find the object in the middle of a foreground
+// delete, or is "". Nothing tells such a test from one that waits for the object to go.
+func (a Action) Hint() string {
+	switch {
+	case a.Actor == collectorActor && a.Verb == FinalizerRemoved:
+		return waitInstead + "; " + halfDeleted
+	case a.foreground:
+		return halfDeleted
+	default:
+		return ""
+	}
 }
 
 func (a Action) actorPhrase() string {

@@ -23,6 +23,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 const (
@@ -48,6 +49,7 @@ type Cluster struct {
 	server   plane.Server
 	client   *kube.Client
 	scheme   *runtime.Scheme
+	reporter *report.Reporter
 	finisher *cleanup.Finisher
 	baseline cleanup.Baseline
 
@@ -75,6 +77,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 			return nil, errors.Join(err, c.Stop())
 		}
 	}
+	c.reporter = &report.Reporter{Cluster: c.explainer(), Record: c.record, Guard: c.guard, Logger: c.logger}
 	return c, nil
 }
 
@@ -211,7 +214,7 @@ func (c *Cluster) startFinisher(context.Context) error {
 func (c *Cluster) explainer() explain.Cluster {
 	return explain.Cluster{
 		Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Collector: c.server.CollectorUser, Manager: c.server.ManagerUser,
-		Existing: c.Existing(), Fast: c.config.FastNamespaceDeletion,
+		Audit: c.server.Audit, Existing: c.Existing(), Fast: c.config.FastNamespaceDeletion,
 	}
 }
 

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -16,19 +15,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-const (
-	exportTimeout = 10 * time.Second
-
-	reportedActions  = 100
-	reportedLogLines = 15
-)
-
-// confidential matches what a process logs only at a high verbosity or with its
-// audit log on standard output: bodies with their continuation lines, tokens and keys.
-var confidential = regexp.MustCompile(`(?m)((?:Request|Response) Body|"(?:request|response)Object":).*(?:\n(?:\t| >|[0-9a-f]{8}  ).*)*` +
-	`|\beyJ[\w-]+\.[\w-]+\.[\w-]+|(?i:bearer) [\w.~+/=-]{16,}|(?s:-----BEGIN [A-Z ]*PRIVATE KEY-----.*?-----END [A-Z ]*-----)`)
-
-func redact(log string) string { return confidential.ReplaceAllString(log, "$1[redacted]") }
+const exportTimeout = 10 * time.Second
 
 // ExportLogs writes each process's log, the record, and what is still terminating.
 func (c *Cluster) ExportLogs(dir string) error {
@@ -44,7 +31,7 @@ func (c *Cluster) ExportLogs(dir string) error {
 		files["actions.log"] = joinLines(c.record.Lines())
 	}
 	for _, log := range c.guard.Logs() {
-		files[log.Name()+".log"] = redact(log.Text())
+		files[log.Name()+".log"] = process.Redact(log.Text())
 	}
 	if c.client != nil {
 		ctx, cancel := context.WithTimeout(context.Background(), exportTimeout)
@@ -100,17 +87,4 @@ func (c *Cluster) exportArtifacts() {
 	if err := c.ExportLogs(filepath.Join(c.config.Artifacts, filepath.Base(c.guard.Dir())+time.Now().Format("-20060102-150405"))); err != nil {
 		c.logger.Warn(err, "the logs were not exported; set ARTIFACTS to a folder that can be written to")
 	}
-}
-
-// Report returns the end of the record and of each log, for a failed test.
-func (c *Cluster) Report() string {
-	c.syncRecord()
-	var sections []string
-	if actions := c.record.Lines(); len(actions) > 0 {
-		sections = append(sections, "what the controllers did:\n"+process.Tail(joinLines(actions), reportedActions))
-	}
-	for _, log := range c.guard.Logs() {
-		sections = append(sections, fmt.Sprintf("the end of %s's log:\n%s", log.Name(), process.Tail(redact(log.Text()), reportedLogLines)))
-	}
-	return strings.Join(sections, "\n")
 }

@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
@@ -17,13 +18,40 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 // WaitForDeletion waits until the objects are gone, or says why they are not.
 func (c *Cluster) WaitForDeletion(ctx context.Context, objects ...client.Object) error {
-	defer c.syncRecord()
-	err := c.explainer().WaitForDeletion(ctx, c.scheme, objects...)
+	return c.waited(c.explainer().WaitForDeletion(ctx, c.scheme, objects...))
+}
+
+// DeleteAndWait deletes an object, and waits for it and for all that goes with it.
+func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, options metav1.DeleteOptions) error {
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
+	defer cancel()
+	orphaning := ptr.Deref(options.OrphanDependents, ptr.Deref(options.PropagationPolicy, "") == metav1.DeletePropagationOrphan) //nolint:staticcheck // Raw options may have it.
+	if !orphaning && options.PropagationPolicy == nil {
+		// A Job and a ReplicationController would orphan their pods by default.
+		options.PropagationPolicy, options.OrphanDependents = ptr.To(metav1.DeletePropagationBackground), nil //nolint:staticcheck // The API server refuses both together.
+	}
+	family, err := c.explainer().FamilyOf(ctx, c.scheme, object, !orphaning)
+	if family == nil {
+		return err
+	}
+	if err := c.client.Delete(ctx, family.Root, options); err != nil {
+		return fmt.Errorf("delete %s: %w", family.Root, printable.Error(err))
+	} else if len(options.DryRun) > 0 {
+		return nil
+	}
+	return c.waited(family.Wait(ctx))
+}
+
+// waited has what the controllers did during a wait logged before the wait returns.
+func (c *Cluster) waited(err error) error {
+	c.syncRecord()
 	if stuck := (explain.StuckError{}); errors.As(err, &stuck) {
 		c.noteAsked(stuck.Objects...)
 	}
@@ -105,3 +133,6 @@ func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespa
 	}
 	return c.WaitForDeletion(ctx, namespace)
 }
+
+// Reporter returns what writes the reports of failed tests.
+func (c *Cluster) Reporter() *report.Reporter { return c.reporter }

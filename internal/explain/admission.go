@@ -37,8 +37,8 @@ func (e *explainer) refusesDelete(ctx context.Context, actor kube.Identity, o ku
 	})
 }
 
-func (e *explainer) refusesUpdate(ctx context.Context, actor kube.Identity, o kube.Object, attempt string, finalizers []string) {
-	e.refuses(ctx, actor, o, attempt, func(ctx context.Context) error {
+func (e *explainer) refusesUpdate(ctx context.Context, actor kube.Identity, o kube.Object, attempt string, finalizers []string) bool {
+	return e.refuses(ctx, actor, o, attempt, func(ctx context.Context) error {
 		return e.Client.SetFinalizers(ctx, o, finalizers, metav1.PatchOptions{DryRun: dryRun()})
 	})
 }

@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"slices"
 	"strings"
-	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -15,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
@@ -35,63 +35,65 @@ type Cluster struct {
 	// Collector and Manager are who the controllers act as, where that is known.
 	// Admission may refuse them what it allows an administrator.
 	Collector, Manager kube.Identity
+	// Audit is nil unless the audit log is ours.
+	Audit *audit.Log
 	// Existing is set for a cluster that something else started.
 	Existing bool
 	// Fast is set if FastNamespaceDeletion is on.
 	Fast bool
 }
 
-// An explainer follows the chain of causes from one object.
+// An explainer follows the chain of causes from some objects.
 type explainer struct {
 	Cluster
+	causes
 	subject  kube.Object
 	api      kube.API
 	listings map[string]kube.Listing
-	visited  sets.Set[types.UID]
-	causes   []string
-	omitted  int
+	// owned is each listing by the UID of the owner.
+	owned map[string]map[types.UID][]kube.Object
 	// hung is set once a dry run has gone unanswered, as the next would too.
 	hung bool
 }
 
 // Explain returns why an object is still there, as indented lines.
 func (c Cluster) Explain(ctx context.Context, o kube.Object) string {
+	return "  " + strings.Join(c.ExplainAll(ctx, []kube.Object{o}, maxCauses), "\n  ")
+}
+
+// ExplainAll returns why the objects are still there. Once it has limit lines, it only counts the rest.
+func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit int) []string {
+	if len(objects) == 0 {
+		return nil
+	}
 	api, err := c.Client.Discover(ctx)
 	if err != nil {
-		return "  " + err.Error()
+		return []string{err.Error()}
 	}
-	e := &explainer{Cluster: c, subject: o, api: api, listings: map[string]kube.Listing{}, visited: sets.New[types.UID]()}
-	e.explain(ctx, o)
+	e := &explainer{Cluster: c, causes: newCauses(limit), api: api, listings: map[string]kube.Listing{}, owned: map[string]map[types.UID][]kube.Object{}}
+	for _, e.subject = range ownersFirst(objects) {
+		if before := len(e.lines); e.visit(e.subject) {
+			if e.explainVisited(ctx, e.subject); len(e.lines) == before && ctx.Err() == nil {
+				e.say(e.subject, goesShortly)
+			}
+		}
+	}
 	if ctx.Err() != nil {
 		e.add("the API server was too slow to find every cause")
-	} else if len(e.causes) == 0 {
-		e.say(o, "nothing holds it any more, so it should go shortly")
 	}
-	if e.omitted > 0 {
-		e.causes = append(e.causes, fmt.Sprintf("and %d more objects", e.omitted))
-	}
-	return "  " + strings.Join(e.causes, "\n  ")
+	return e.finish()
 }
 
-func (e *explainer) add(cause string) {
-	if cause = printable.Line(cause); !slices.Contains(e.causes, cause) {
-		e.causes = append(e.causes, cause)
+// ownersFirst moves the objects whose owner is among them to the end, so that a chain is told from its beginning.
+func ownersFirst(objects []kube.Object) []kube.Object {
+	uids := sets.New[types.UID]()
+	for _, o := range objects {
+		uids.Insert(o.UID)
 	}
-}
-
-func (e *explainer) say(o kube.Object, cause string) { e.add(o.String() + ": " + cause) }
-
-// visit reports whether an object is still to be explained.
-func (e *explainer) visit(o kube.Object) bool {
-	if e.visited.Has(o.UID) {
-		return false
+	isOwned := func(o kube.Object) bool {
+		return slices.ContainsFunc(o.OwnerReferences, func(owner metav1.OwnerReference) bool { return uids.Has(owner.UID) })
 	}
-	e.visited.Insert(o.UID)
-	if len(e.causes) >= maxCauses {
-		e.omitted++
-		return false
-	}
-	return true
+	return append(slices.DeleteFunc(slices.Clone(objects), isOwned), kube.Filter(objects, isOwned)...)
 }
 
 func (e *explainer) list(ctx context.Context, namespace string) kube.Listing {
@@ -100,17 +102,21 @@ func (e *explainer) list(ctx context.Context, namespace string) kube.Listing {
 		ctx, cancel := context.WithTimeout(ctx, listPatience)
 		defer cancel()
 		listing = e.Client.List(ctx, e.api.Kinds, namespace)
-		e.listings[namespace] = listing
+		e.listings[namespace], e.owned[namespace] = listing, byOwner(listing.Objects)
 	}
 	return listing
 }
 
 func (e *explainer) explain(ctx context.Context, o kube.Object) {
-	switch {
-	case !e.visit(o):
-	case o.Terminating():
+	if e.visit(o) {
+		e.explainVisited(ctx, o)
+	}
+}
+
+func (e *explainer) explainVisited(ctx context.Context, o kube.Object) {
+	if o.Terminating() {
 		e.explainTerminating(ctx, o)
-	default:
+	} else {
 		e.explainUndeleted(ctx, o)
 	}
 }
@@ -118,9 +124,8 @@ func (e *explainer) explain(ctx context.Context, o kube.Object) {
 func (e *explainer) explainUndeleted(ctx context.Context, o kube.Object) {
 	if o.Namespace != "" {
 		if namespace, exists, _ := e.Client.Get(ctx, kube.NamespaceKind(), "", o.Namespace, ""); exists && namespace.Terminating() && !e.visited.Has(namespace.UID) {
-			e.say(o, fmt.Sprintf("goes with namespace %q, which is terminating", o.Namespace))
 			e.visited.Delete(o.UID)
-			e.explain(ctx, namespace)
+			e.follow(o, fmt.Sprintf("goes with namespace %q, which is terminating", o.Namespace), namespace, func() { e.explainTerminating(ctx, namespace) })
 			return
 		}
 	}
@@ -162,11 +167,9 @@ func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference met
 	case !exists || owner.Terminating() && slices.Contains(owner.Finalizers, metav1.FinalizerDeleteDependents):
 		return false
 	case owner.Terminating():
-		e.say(o, fmt.Sprintf("its owner %s still exists, and is terminating", owner))
-		e.explain(ctx, owner)
+		e.follow(o, fmt.Sprintf("its owner %s still exists, and is terminating", owner), owner, func() { e.explainTerminating(ctx, owner) })
 	default:
-		e.say(o, fmt.Sprintf("its owner %s still exists", owner))
-		e.explain(ctx, owner)
+		e.follow(o, fmt.Sprintf("its owner %s still exists", owner), owner, func() { e.explainUndeleted(ctx, owner) })
 	}
 	return true
 }
@@ -178,54 +181,4 @@ func (e *explainer) collectorTrouble(o kube.Object, situation string) bool {
 		e.say(o, fmt.Sprintf("%s, but the garbage collector %s", situation, status))
 	}
 	return !status.Works()
-}
-
-// Terminating explains every object in the cluster that is being deleted.
-func (c Cluster) Terminating(ctx context.Context) (string, error) {
-	api, err := c.Client.Discover(ctx)
-	if err != nil {
-		return "", err
-	}
-	return c.describe(ctx, c.Client.List(ctx, api.Kinds, "")), nil
-}
-
-// TerminatingAmong is Terminating for some objects alone, and the contents of any namespaces among them.
-func (c Cluster) TerminatingAmong(ctx context.Context, objects []kube.Object) (string, error) {
-	discover := sync.OnceValues(func() (kube.API, error) { return c.Client.Discover(ctx) })
-	var found kube.Listing
-	for _, wanted := range objects {
-		o, exists, err := c.Client.Get(ctx, wanted.Kind, wanted.Namespace, wanted.Name, wanted.UID)
-		if err != nil {
-			return "", err
-		} else if exists {
-			found.Objects = append(found.Objects, o)
-		}
-		if exists && o.Kind.Is("namespaces") {
-			api, err := discover()
-			if err != nil {
-				return "", err
-			}
-			contents := c.Client.List(ctx, api.Kinds, o.Name)
-			found.Objects, found.Failed = append(found.Objects, contents.Objects...), append(found.Failed, contents.Failed...)
-		}
-	}
-	return c.describe(ctx, found), nil
-}
-
-func (c Cluster) describe(ctx context.Context, listing kube.Listing) string {
-	var report strings.Builder
-	described := sets.New[types.UID]()
-	for _, o := range listing.Objects {
-		if !o.Terminating() || described.Has(o.UID) {
-			continue
-		}
-		fmt.Fprintf(&report, "%s, finalizers %q\n", o, o.Finalizers)
-		if described.Insert(o.UID).Len() <= maxExplained {
-			fmt.Fprintln(&report, c.Explain(ctx, o))
-		}
-	}
-	for _, failed := range listing.Failed {
-		fmt.Fprintln(&report, failed.Error())
-	}
-	return report.String()
 }

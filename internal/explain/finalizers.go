@@ -11,11 +11,14 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 const (
+	maxDenials = 3
+
 	claimProtection  = "kubernetes.io/pvc-protection"
 	volumeProtection = "kubernetes.io/pv-protection"
 )
@@ -36,7 +39,8 @@ func (e *explainer) explainTerminating(ctx context.Context, o kube.Object) {
 	for _, finalizer := range o.Finalizers {
 		e.explainFinalizer(ctx, o, finalizer)
 	}
-	if len(o.Finalizers) > 0 {
+	// An owner that waits for its dependents is not being updated yet, and a long chain would use up the time.
+	if waits := slices.Equal(o.Finalizers, []string{metav1.FinalizerDeleteDependents}) && len(e.blockers(ctx, o, false)) > 0; len(o.Finalizers) > 0 && !waits {
 		e.refusesUpdate(ctx, e.remover(o.Finalizers[0]), o, "removing a finalizer", o.Finalizers[1:])
 	}
 	switch {
@@ -62,7 +66,7 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 		}
 		e.unlistable(ctx, "")
 	case !builtIn:
-		e.say(o, remains+"; is its controller running?")
+		e.explainForeignFinalizer(o, remains)
 	case !e.Status(controller).Works():
 		e.say(o, fmt.Sprintf("%s, and %s %s", remains, controller, e.Status(controller)))
 	case finalizer == claimProtection && e.claimInUse(ctx, o):
@@ -72,39 +76,70 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 	}
 }
 
+// explainForeignFinalizer is for a finalizer that no built-in controller removes.
+func (e *explainer) explainForeignFinalizer(o kube.Object, remains string) {
+	var denials []audit.Denial
+	if e.Audit != nil {
+		denials = e.Audit.DenialsBearingOn(o)
+	}
+	if len(denials) == 0 {
+		e.say(o, remains+"; is its controller running?")
+	}
+	// The latest are the likeliest to come from the clean-up.
+	for _, denial := range denials[max(0, len(denials)-maxDenials):] {
+		e.say(o, fmt.Sprintf("%s, and RBAC refuses what may be its controller: %s", remains, denial))
+	}
+}
+
+// blockers returns the dependents that an owner waits for.
+func (e *explainer) blockers(ctx context.Context, owner kube.Object, orphaning bool) []kube.Object {
+	e.list(ctx, owner.Namespace)
+	return kube.Filter(e.owned[owner.Namespace][owner.UID], func(o kube.Object) bool {
+		return orphaning || slices.ContainsFunc(o.OwnerReferences, func(reference metav1.OwnerReference) bool {
+			return reference.UID == owner.UID && ptr.Deref(reference.BlockOwnerDeletion, false)
+		})
+	})
+}
+
 func (e *explainer) explainDependents(ctx context.Context, owner kube.Object, finalizer, remains string) {
 	if e.collectorTrouble(owner, remains) {
 		return
 	}
 	orphaning := finalizer == metav1.FinalizerOrphanDependents
-	dependents := kube.Filter(e.list(ctx, owner.Namespace).Objects, func(o kube.Object) bool {
-		return slices.ContainsFunc(o.OwnerReferences, func(reference metav1.OwnerReference) bool {
-			return reference.UID == owner.UID && (orphaning || ptr.Deref(reference.BlockOwnerDeletion, false))
-		})
-	})
+	dependents := e.blockers(ctx, owner, orphaning)
 	if len(dependents) == 0 {
 		e.say(owner, remains+", though no dependent holds it now; is an operator re-creating them as they go?")
 		e.unlistable(ctx, owner.Namespace)
 	}
 	for _, dependent := range dependents {
-		if !e.visit(dependent) {
-			continue
+		link := fmt.Sprintf("%s, blocked by its dependent %s", remains, dependent)
+		if orphaning {
+			link = fmt.Sprintf("%s until its dependent %s is released", remains, dependent)
+		} else if dependent.CreationTimestamp.After(owner.DeletionTimestamp.Time) {
+			link += ", which was re-created after the deletion began; an operator must not create children for an owner that has a deletionTimestamp"
 		}
-		switch {
-		case orphaning:
-			e.say(owner, fmt.Sprintf("%s until its dependent %s is released", remains, dependent))
-			e.refusesUpdate(ctx, e.Collector, dependent, "updating it", dependent.Finalizers)
-			continue
-		case dependent.CreationTimestamp.After(owner.DeletionTimestamp.Time):
-			e.say(owner, fmt.Sprintf("%s, blocked by its dependent %s, which was re-created after the deletion began; "+
-				"an operator must not create children for an owner that has a deletionTimestamp", remains, dependent))
-		default:
-			e.say(owner, fmt.Sprintf("%s, blocked by its dependent %s", remains, dependent))
+		omitted := e.follow(owner, link, dependent, func() {
+			switch {
+			case dependent.Terminating() && !orphaning:
+				e.explainTerminating(ctx, dependent)
+			case orphaning && e.refusesUpdate(ctx, e.Collector, dependent, "updating it", dependent.Finalizers):
+			case !orphaning && e.refusesDelete(ctx, e.Collector, dependent):
+			default:
+				e.say(dependent, "the garbage collector has not got to it yet")
+			}
+		})
+		if omitted && !orphaning {
+			e.countBlockers(ctx, dependent)
 		}
-		if dependent.Terminating() {
-			e.explainTerminating(ctx, dependent)
-		} else {
-			e.refusesDelete(ctx, e.Collector, dependent)
+	}
+}
+
+// countBlockers adds what an omitted object waits for, at any depth, to the count.
+func (e *explainer) countBlockers(ctx context.Context, o kube.Object) {
+	for _, dependent := range e.blockers(ctx, o, false) {
+		if !e.visited.Has(dependent.UID) {
+			e.visit(dependent)
+			e.countBlockers(ctx, dependent)
 		}
 	}
 }

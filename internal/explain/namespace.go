@@ -23,13 +23,13 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 	}
 	for _, finalizer := range namespace.Spec.Finalizers {
 		if finalizer != corev1.FinalizerKubernetes {
-			e.say(o, fmt.Sprintf("finalizer %q remains in its spec; is its controller running?", finalizer))
+			e.explainForeignFinalizer(o, fmt.Sprintf("finalizer %q remains in its spec", finalizer))
 		}
 	}
 	if !slices.Contains(namespace.Spec.Finalizers, corev1.FinalizerKubernetes) {
 		return
 	}
-	before := len(e.causes)
+	before := len(e.lines)
 	if status := e.Status(controllers.Namespace); !status.Works() {
 		e.say(o, "the namespace controller "+status.String())
 	}
@@ -38,7 +38,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 
 	contents := e.list(ctx, o.Name).Objects
 	behindPods := e.PodsFirst() && slices.ContainsFunc(contents, kube.Object.IsPod)
-	for _, content := range kube.Filter(contents, kube.Object.Terminating) {
+	for _, content := range ownersFirst(kube.Filter(contents, kube.Object.Terminating)) {
 		e.explain(ctx, content)
 	}
 	asked := map[kube.Kind]bool{}
@@ -57,7 +57,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 	}
 	const waits = "waits for the namespace controller, which starts after 5s and looks again every 8s or more"
 	switch {
-	case len(e.causes) > before, e.refusesFinalize(ctx, o, namespace):
+	case len(e.lines) > before, e.refusesFinalize(ctx, o, namespace):
 	case e.Existing:
 		e.say(o, waits)
 	case e.Fast:

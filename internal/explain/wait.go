@@ -34,50 +34,69 @@ func (c Cluster) WaitForDeletion(ctx context.Context, scheme *runtime.Scheme, ob
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
 	var targets []kube.Object
-	identified := false
-	look := func(ctx context.Context) (done bool, err error) {
-		if !identified {
-			if targets, err = c.identify(ctx, scheme, objects); err != nil {
-				return false, err
-			}
-			identified = true
-		}
+	// A deadline that is near, or past, still deserves a look.
+	look, stop := atLeast(ctx, explainTimeout)
+	defer stop()
+	err := persist(ctx, func() (err error) {
+		targets, err = c.identify(look, scheme, objects)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	return c.awaitGone(ctx, targets, began)
+}
+
+// atLeast returns a context that ends with ctx, but no sooner than after a time.
+func atLeast(ctx context.Context, minimum time.Duration) (context.Context, context.CancelFunc) {
+	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	timer := time.AfterFunc(minimum, func() { context.AfterFunc(ctx, cancel) })
+	return longer, func() {
+		timer.Stop()
+		cancel()
+	}
+}
+
+func (c Cluster) awaitGone(ctx context.Context, targets []kube.Object, began time.Time) error {
+	err := kube.Poll(ctx, func() (bool, error) {
 		for ; len(targets) > 0; targets = targets[1:] {
 			t := targets[0]
-			if _, exists, err := c.Client.Get(ctx, t.Kind, t.Namespace, t.Name, t.UID); exists || err != nil {
-				return false, requestFailed(t.String(), err)
+			if _, exists, err := c.Client.Get(ctx, t.Kind, t.Namespace, t.Name, t.UID); kube.Refused(err) {
+				return false, fmt.Errorf("wait for %s: %w", t, err)
+			} else if exists || err != nil {
+				return false, nil //nolint:nilerr // If the error lasts, the explanation gives it.
 			}
 		}
 		return true, nil
-	}
-	err := kube.Poll(ctx, func() (bool, error) {
-		done, err := look(ctx)
-		if errors.As(err, &passingError{}) {
-			return false, nil
-		}
-		return done, err
 	})
 	// Ginkgo's time-outs cancel a context, and do not give it a deadline.
 	if err == nil || ctx.Err() == nil {
 		return err
 	}
-
-	// A deadline that was near, or past, still deserves a look and an explanation.
-	ended, waited := ctx.Err(), time.Since(began).Round(100*time.Millisecond)
-	ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
 	defer cancel()
-	if !identified {
-		if _, err := look(ctx); !identified && errors.As(err, &passingError{}) {
-			return StuckError{report: fmt.Sprintf("the API server has not answered after %s: %v", waited, err), ended: ended}
-		} else if !identified {
-			return err
+	return c.stuck(grace, targets, ctx.Err(), time.Since(began).Round(100*time.Millisecond))
+}
+
+// persist repeats try for as long as it fails with a passingError.
+func persist(ctx context.Context, try func() error) error {
+	var last error
+	err := kube.Poll(ctx, func() (bool, error) {
+		if last = try(); errors.As(last, &passingError{}) {
+			return false, nil
 		}
+		return true, last
+	})
+	if errors.As(last, &passingError{}) {
+		return fmt.Errorf("the API server has not answered in time (%w): %w", err, last)
 	}
-	return c.stuck(ctx, targets, ended, waited)
+	return err
 }
 
 // A passingError is a failed request that is worth repeating, since the API server may be paused or restarting.
 type passingError struct{ error }
+
+func (e passingError) Unwrap() error { return e.error }
 
 func requestFailed(subject string, err error) error {
 	if err == nil {

@@ -19,6 +19,7 @@ import (
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/metadata"
 	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
@@ -147,7 +148,11 @@ func (c *Client) Get(ctx context.Context, kind Kind, namespace, name string, uid
 }
 
 // Delete deletes this very object, never a successor, and succeeds if it is gone already.
+// Preconditions among the options take the place of that, and it is an error if they fail.
 func (c *Client) Delete(ctx context.Context, o Object, options metav1.DeleteOptions) error {
+	if options.Preconditions != nil {
+		return client.IgnoreNotFound(c.resource(o.Kind, o.Namespace).Delete(ctx, o.Name, options))
+	}
 	_, err := c.delete(ctx, o, options, nil)
 	return err
 }

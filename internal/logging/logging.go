@@ -6,6 +6,7 @@ import (
 	"io"
 	"os"
 	"sync"
+	"time"
 
 	"github.com/go-logr/logr"
 	logf "sigs.k8s.io/controller-runtime/pkg/log"
@@ -18,6 +19,14 @@ type Logger struct {
 	stderr io.Writer
 	broken sync.Once
 	warned sync.Map
+
+	mu     sync.Mutex
+	errors []loggedError
+}
+
+type loggedError struct {
+	err error
+	at  time.Time
 }
 
 // New returns a Logger that writes to controller-runtime's.
@@ -36,10 +45,25 @@ func (l *Logger) Info(message string, details ...string) {
 	l.to.Info(message, keysAndValues...)
 }
 
-// Error logs a failure.
+// Error logs a failure, and keeps it for the report of a test that then fails.
 func (l *Logger) Error(err error, message string) {
+	l.mu.Lock()
+	l.errors = append(l.errors, loggedError{err: fmt.Errorf("%s: %w", message, err), at: time.Now()})
+	l.mu.Unlock()
 	defer l.survive()
 	l.to.Error(err, message)
+}
+
+// ErrorsSince returns the failures since a time, oldest first.
+func (l *Logger) ErrorsSince(since time.Time) (errs []error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	for _, logged := range l.errors {
+		if logged.at.After(since) {
+			errs = append(errs, logged.err)
+		}
+	}
+	return errs
 }
 
 // Warn also writes to standard error, because many suites set no logger. It gives each message once.

@@ -4,19 +4,11 @@ import (
 	"io"
 	"os"
 	"path/filepath"
-	"regexp"
 	"slices"
-	"strings"
 	"sync"
-
-	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-const (
-	maxLogRead      = 32 << 20
-	excerptLines    = 8
-	excerptLineSize = 600
-)
+const maxLogRead = 32 << 20
 
 // A Log is the output of one program, over all its runs. It is a file, not a
 // pipe, so that the program keeps running while a debugger pauses this process.
@@ -53,9 +45,10 @@ func (g *Guard) Logs() []*Log {
 func (l *Log) Name() string { return l.name }
 
 // Text returns the log, or the last 32 MiB of a longer one.
-func (l *Log) Text() string { return l.readFrom(0) }
+func (l *Log) Text() string { return l.From(0) }
 
-func (l *Log) size() int64 {
+// Size returns the offset at which the next output will begin.
+func (l *Log) Size() int64 {
 	info, err := l.file.Stat()
 	if err != nil {
 		return 0
@@ -63,8 +56,9 @@ func (l *Log) size() int64 {
 	return info.Size()
 }
 
-func (l *Log) readFrom(offset int64) string {
-	end := l.size()
+// From returns the log from an offset on.
+func (l *Log) From(offset int64) string {
+	end := l.Size()
 	offset = min(end, max(offset, end-maxLogRead))
 	content := make([]byte, end-offset)
 	n, _ := l.file.ReadAt(content, offset) // What could be read is all there is to report.
@@ -89,39 +83,4 @@ func (t tee) Write(p []byte) (int, error) {
 	defer t.log.teeMu.Unlock()
 	_, _ = t.also.Write(p) // A broken writer of the caller's must not end the process.
 	return t.log.file.Write(p)
-}
-
-// errorLine matches klog's errors, etcd's, and the flag packages' complaints,
-// which pages of usage text follow.
-var errorLine = regexp.MustCompile(`^([EF]\d{4} |[Ee]rror\b|panic:|fatal|flag provided|invalid (value|argument))|"level":"(error|fatal|panic)"|"err":`)
-
-// Excerpt returns the lines of output that best explain a failure, ready to
-// append to an error message: the last errors, or else the last lines.
-func Excerpt(output string) string {
-	var errorLines []string
-	for line := range strings.Lines(output) {
-		if errorLine.MatchString(line) {
-			errorLines = append(errorLines, line)
-		}
-	}
-	if len(errorLines) > 0 {
-		output = strings.Join(slices.Compact(errorLines), "")
-	}
-	if strings.TrimSpace(output) == "" {
-		return ", with no output"
-	}
-	return ":\n" + Tail(output, excerptLines)
-}
-
-// Tail returns the last n lines of output, indented and cut to a readable width.
-func Tail(output string, n int) string {
-	lines := strings.Split(strings.TrimSpace(output), "\n")
-	lines = lines[max(0, len(lines)-n):]
-	for i, line := range lines {
-		if len(line) > excerptLineSize {
-			line = strings.ToValidUTF8(line[:excerptLineSize], "") + "..."
-		}
-		lines[i] = "  " + printable.Line(strings.ReplaceAll(strings.TrimSuffix(line, "\r"), "\t", "  "))
-	}
-	return strings.Join(lines, "\n")
 }

@@ -47,7 +47,7 @@ func (g *Guard) Start(c Command) (*Process, error) {
 	// A grandchild that keeps the output pipes open must not hold up Wait.
 	cmd.WaitDelay = time.Second
 
-	p := &Process{cmd: cmd, log: c.Log, offset: c.Log.size(), done: make(chan struct{})}
+	p := &Process{cmd: cmd, log: c.Log, offset: c.Log.Size(), done: make(chan struct{})}
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start %s: %w", c.Log.name, err)
 	}
@@ -82,7 +82,7 @@ func (p *Process) WaitOrKill(ctx context.Context) error {
 	}
 	select {
 	case <-p.done:
-		return ExitError{name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.readFrom(p.offset))}
+		return ExitError{name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.From(p.offset))}
 	default:
 		killGroup(p.cmd.Process.Pid)
 		<-p.done
@@ -92,7 +92,7 @@ func (p *Process) WaitOrKill(ctx context.Context) error {
 
 // NewLines returns the whole lines that the process has logged since the last call.
 func (p *Process) NewLines() string {
-	text := p.log.readFrom(p.offset + p.seen)
+	text := p.log.From(p.offset + p.seen)
 	text = text[:strings.LastIndexByte(text, '\n')+1]
 	p.seen += int64(len(text))
 	return text

@@ -90,7 +90,7 @@ func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) (*Wrapper, er
 	}
 	closing, kill := context.WithCancel(context.Background())
 	context.AfterFunc(closing, func() { _ = holder.Close() })
-	w := &Wrapper{Path: path, log: log, offset: log.size(), kill: kill, done: make(chan struct{})}
+	w := &Wrapper{Path: path, log: log, offset: log.Size(), kill: kill, done: make(chan struct{})}
 	go func() {
 		defer close(w.done)
 		defer reports.Close()
@@ -201,5 +201,5 @@ func (w *Wrapper) Close() error {
 }
 
 func (w *Wrapper) exitError() error {
-	return ExitError{name: w.log.name, status: w.status, excerpt: Excerpt(w.log.readFrom(w.offset))}
+	return ExitError{name: w.log.name, status: w.status, excerpt: Excerpt(w.log.From(w.offset))}
 }

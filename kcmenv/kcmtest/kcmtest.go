@@ -4,14 +4,14 @@ package kcmtest
 
 import (
 	"context"
-	"regexp"
-	"strings"
 	"time"
 
 	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
@@ -22,9 +22,6 @@ const (
 	existingTimeout = 2 * time.Minute
 	// reportingTime is kept in hand before the test binary's deadline, to explain a failure.
 	reportingTime = 6 * time.Second
-
-	// maxPrefix leaves room in 63 characters for a dash and the API server's five.
-	maxPrefix = 57
 )
 
 // T is the part of a test that this package uses. [testing.T], [testing.B] and
@@ -40,8 +37,7 @@ type T interface {
 }
 
 // Start starts env, or fails the test, and stops it in the test's cleanup. If the
-// test has failed by then, it logs what RBAC refused, what the controllers deleted
-// and why, and the end of each process's log.
+// test has failed by then, it reports as ReportOnFailure does.
 func Start(t T, env *kcmenv.Environment) *rest.Config {
 	t.Helper()
 	if env == nil {
@@ -55,62 +51,84 @@ func Start(t T, env *kcmenv.Environment) *rest.Config {
 	}
 	t.Cleanup(func() {
 		t.Helper()
-		if c, err := access.Cluster(env); err == nil && t.Failed() {
-			denials, err := env.Denials()
-			if err != nil && !c.Existing() {
-				t.Logf("%v", err)
-			}
-			for _, denial := range denials {
-				t.Logf("RBAC denial: %s", denial)
-			}
-			t.Logf("%s", c.Report())
-		}
 		if err := env.Stop(); err != nil {
 			t.Errorf("stop the environment: %v", err)
 		}
 	})
+	ReportOnFailure(t, env)
 	return config
 }
 
-// Namespace creates a namespace with a unique name that begins with the test's,
-// and waits for what the chosen controllers put into one.
+// ReportOnFailure is called as a test or spec begins, such as in a top-level BeforeEach.
 //
-// The test's cleanup deletes it as FastNamespaceDeletion and FinishPodDeletion
-// would, whether or not they are set. If it is still there after 15 seconds, the
-// test fails with the reasons. On an existing cluster nothing is forced, and the
-// limit is two minutes.
-func Namespace(t T, env *kcmenv.Environment) string {
+// If the test fails, its cleanup logs what happened while it ran, with the likeliest
+// cause first: what RBAC refused, what the controllers deleted and why, Warning Events,
+// and what is stuck or not ready. It leaves out the namespaces that Namespace made for
+// other tests, and whatever the test has been told already.
+func ReportOnFailure(t T, env *kcmenv.Environment) {
 	t.Helper()
-	var c *cluster.Cluster
-	if env != nil {
-		c, _ = access.Cluster(env)
-	}
+	c := running(t, env, "ReportOnFailure")
 	if c == nil {
-		t.Fatalf("kcmtest.Namespace: the environment is not running; start it first")
-		return ""
+		return
+	}
+	window := c.Reporter().Open(testOf(t))
+	t.Cleanup(func() {
+		t.Helper()
+		// A test may have stopped the environment and started it again.
+		if now, err := access.Cluster(env); now == c {
+			reportIfFailed(t, c, window)
+		} else if err == nil {
+			reportIfFailed(t, now, now.Reporter().OpenAtStart(testOf(t)))
+		}
+	})
+}
+
+func reportIfFailed(t T, c *cluster.Cluster, window report.Window) {
+	t.Helper()
+	if !t.Failed() {
+		return
 	}
 	ctx, cancel := limit(t, c)
 	defer cancel()
-	namespace, err := c.CreateNamespace(ctx, prefix(t.Name()))
+	if text := window.Report(ctx, testOf(t)); text != "" {
+		t.Logf("%s", text)
+	}
+}
+
+// Client returns an administrator's client, with no cache, that knows env.Scheme.
+func Client(t T, env *kcmenv.Environment) client.Client {
+	t.Helper()
+	if running(t, env, "Client") == nil {
+		return nil
+	}
+	c, err := client.NewWithWatch(env.Config, client.Options{Scheme: env.Scheme})
 	if err != nil {
-		t.Fatalf("create a namespace: %v", err)
-		return ""
+		t.Fatalf("make a client: %v", err)
 	}
-	t.Cleanup(func() {
-		t.Helper()
-		if now, _ := access.Cluster(env); now != c && !c.Existing() {
-			return // It went with its cluster.
+	return c
+}
+
+// running returns nil, after failing the test, unless env is running.
+func running(t T, env *kcmenv.Environment, caller string) *cluster.Cluster {
+	t.Helper()
+	if env != nil {
+		if c, err := access.Cluster(env); err == nil {
+			return c
 		}
-		ctx, cancel := limit(t, c)
-		defer cancel()
-		if err := c.RemoveNamespace(ctx, namespace); err != nil {
-			t.Errorf("delete the test's namespace: %v", err)
-		}
-	})
-	if err := c.AwaitNamespace(ctx, namespace.Name); err != nil {
-		t.Fatalf("set up namespace %s: %v", namespace.Name, err)
 	}
-	return namespace.Name
+	t.Fatalf("kcmtest.%s: the environment is not running; start it first", caller)
+	return nil
+}
+
+func stillThere(env *kcmenv.Environment, c *cluster.Cluster) bool {
+	now, _ := access.Cluster(env)
+	return now == c || c.Existing()
+}
+
+// testOf knows Ginkgo by a method of its own. It runs specs in parallel only in separate processes.
+func testOf(t T) report.Test {
+	_, ginkgo := t.(interface{ ParallelProcess() int })
+	return report.Test{Name: t.Name(), Alone: ginkgo}
 }
 
 func limit(t T, c *cluster.Cluster) (context.Context, context.CancelFunc) {
@@ -124,14 +142,4 @@ func limit(t T, c *cluster.Cluster) (context.Context, context.CancelFunc) {
 		}
 	}
 	return context.WithTimeout(context.Background(), timeout)
-}
-
-var notInLabel = regexp.MustCompile(`[^a-z0-9]+`)
-
-func prefix(testName string) string {
-	name := strings.Trim(notInLabel.ReplaceAllString(strings.ToLower(testName), "-"), "-")
-	if name = strings.TrimRight(name[:min(len(name), maxPrefix)], "-"); name == "" {
-		name = "test"
-	}
-	return name + "-"
 }

@@ -1,0 +1,105 @@
+package explain
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// A Family is an object and everything that goes with it.
+type Family struct {
+	Root kube.Object
+
+	cluster Cluster
+	began   time.Time
+	members []kube.Object
+	uids    sets.Set[types.UID]
+}
+
+// FamilyOf returns nil if the object is known to be gone. It must be called before the
+// object is deleted, because a child that has gone no longer leads to its own children.
+func (c Cluster) FamilyOf(ctx context.Context, scheme *runtime.Scheme, object client.Object, withDependents bool) (*Family, error) {
+	f := &Family{cluster: c, began: time.Now()}
+	err := persist(ctx, func() (err error) {
+		if f.members, err = c.identify(ctx, scheme, []client.Object{object}); err != nil || len(f.members) == 0 {
+			return err
+		}
+		if f.Root = f.members[0]; !withDependents {
+			return nil
+		}
+		f.uids = sets.New(f.Root.UID)
+		// A kind that cannot be listed must not keep the object from being deleted. Wait reports it.
+		if err = f.addDependents(ctx); !errors.As(err, &kube.ListError{}) {
+			return err
+		}
+		return nil
+	})
+	if err != nil || len(f.members) == 0 {
+		return nil, err
+	}
+	return f, nil
+}
+
+// addDependents adds, at any depth, the objects that have no owner outside the family.
+func (f *Family) addDependents(ctx context.Context) error {
+	api, err := f.cluster.Client.Discover(ctx)
+	if err != nil {
+		return requestFailed("the dependents of "+f.Root.String(), err)
+	}
+	namespace := ""
+	if f.Root.Kind.Namespaced {
+		namespace = f.Root.Namespace
+	}
+	listing := f.cluster.Client.List(ctx, api.Kinds, namespace)
+	dependents := byOwner(listing.Objects)
+	outside := func(owner metav1.OwnerReference) bool { return !f.uids.Has(owner.UID) }
+	for i := 0; i < len(f.members); i++ {
+		for _, o := range dependents[f.members[i].UID] {
+			if !f.uids.Has(o.UID) && !slices.ContainsFunc(o.OwnerReferences, outside) {
+				f.uids.Insert(o.UID)
+				f.members = append(f.members, o)
+			}
+		}
+	}
+	for _, failed := range listing.Failed {
+		// On an existing cluster, the user may not be allowed to see every kind.
+		if !kube.Refused(failed.Err) {
+			err = requestFailed("the dependents of "+f.Root.String(), failed)
+		}
+	}
+	return err
+}
+
+func byOwner(objects []kube.Object) map[types.UID][]kube.Object {
+	dependents := map[types.UID][]kube.Object{}
+	for _, o := range objects {
+		for _, owner := range o.OwnerReferences {
+			dependents[owner.UID] = append(dependents[owner.UID], o)
+		}
+	}
+	return dependents
+}
+
+// Wait waits until the family is gone, with any members that it has gained meanwhile.
+func (f *Family) Wait(ctx context.Context) error {
+	for gone := 0; gone < len(f.members); {
+		if err := f.cluster.awaitGone(ctx, f.members[gone:], f.began); err != nil || f.uids == nil {
+			return err
+		}
+		gone = len(f.members)
+		if err := persist(ctx, func() error { return f.addDependents(ctx) }); err != nil {
+			return fmt.Errorf("%s is gone, but some of its dependents may remain: %w", f.Root, err)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,99 @@
+package report
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"k8s.io/apimachinery/pkg/util/sets"
+)
+
+const (
+	// maxLines leaves room for a last section's title and first entry within 40 lines.
+	maxLines        = 30
+	linesPerSection = 7
+)
+
+type section struct {
+	title string
+	// An entry may have several lines.
+	entries []string
+	// whole is set if the entries must not be cut short, because the cause is at their end.
+	whole bool
+}
+
+// printed is the entries of one report.
+type printed struct {
+	test    Test
+	at      time.Time
+	entries sets.Set[string]
+}
+
+// Report returns what happened in the window, or "" if there is nothing that the test
+// has not been told. current is the test that it is printed for.
+func (w Window) Report(ctx context.Context, current Test) string {
+	sections, told := w.sections(ctx), w.told(current)
+	now := printed{test: current, at: time.Now(), entries: sets.New[string]()}
+	var lines []string
+	for _, s := range sections {
+		var fresh []string
+		for _, entry := range s.entries {
+			if !told.Has(entry) && !now.entries.Has(entry) {
+				fresh = append(fresh, entry)
+				now.entries.Insert(entry)
+			}
+		}
+		s.entries = fresh
+		lines = append(lines, s.lines(min(linesPerSection, maxLines-len(lines)))...)
+	}
+	if len(lines) == 0 {
+		return ""
+	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	w.printed = append(w.printed, now)
+	if w.namespace != "" {
+		return fmt.Sprintf("kcmenv: what happened in namespace %s during this test\n%s", w.namespace, strings.Join(lines, "\n"))
+	}
+	return "kcmenv: what happened during this test\n" + strings.Join(lines, "\n")
+}
+
+// lines gives at least one entry, and then as many as there is room for.
+func (s section) lines(room int) (lines []string) {
+	for i, entry := range s.entries {
+		if i == 0 {
+			lines = []string{s.title + ":"}
+		} else if len(lines)+strings.Count(entry, "\n")+1 >= room && !s.whole {
+			return append(lines, fmt.Sprintf("  and %d more", len(s.entries)-i))
+		}
+		for line := range strings.SplitSeq(entry, "\n") {
+			lines = append(lines, "  "+line)
+		}
+	}
+	return lines
+}
+
+// told returns what has been printed, within the window, for a test or its subtests.
+func (w Window) told(test Test) sets.Set[string] {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	told := sets.New[string]()
+	for _, p := range w.printed {
+		if p.at.After(w.opened) && test.contains(p.test) {
+			told = told.Union(p.entries)
+		}
+	}
+	return told
+}
+
+// Abridge takes the lines out of an explanation that a report has already given.
+func (w Window) Abridge(explanation string, current Test) string {
+	told, lines := w.told(current), strings.Split(explanation, "\n")
+	kept := slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return told.Has(strings.TrimSpace(line)) })
+	if len(kept) < len(lines) {
+		kept = append(kept, `  see "What is stuck" above`)
+	}
+	return strings.Join(kept, "\n")
+}
