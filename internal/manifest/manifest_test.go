@@ -82,6 +82,7 @@ func TestAFileThatCannotBeReadWholeIsNamed(t *testing.T) {
 		"a Helm template":        {"{{- if .Values.crds }}\n" + crd("a") + "{{- end }}\n", "helm template"},
 		"a templated name":       {crd("{{ .Values.name }}"), "helm template"},
 		"a field of wrong type":  {crd("a") + "  versions: v1\n", "versions"},
+		"lists within lists":     {strings.Repeat("[", 3000) + strings.Repeat("]", 3000), "nested more than"},
 		"many aliases":           {crd("a") + aliases(20000), "limit of 32 MiB"},
 		"aliases of aliases":     {crd("a") + nested, "limit of 32 MiB"},
 		"aliases in many parts":  {strings.Repeat(aliases(100)+"---\n", 2), "limit of 32 MiB"},
@@ -101,6 +102,8 @@ func TestAgreesWithEnvtest(t *testing.T) {
 		"a.yaml":       crd("replaced") + "  scope: Cluster\n---\n" + crd("replaced") + "  scope: Namespaced\n",
 		".hidden.yaml": crd("hidden"),
 		"loose.yml":    strings.Replace(crd("loose"), "kind: Custom", "Kind: Custom", 1) + "  preserveUnknownFields: no\n  versions: [&v {name: 1}, *v]\n",
+		"merged.yaml":  "<<: " + asJSON(t, crd("merged")),
+		"twice.yaml":   "apiVersion: apiextensions.k8s.io/v1\nkind: CustomResourceDefinition\n" + crd("twice"),
 		"patch.yaml":   "kind: CustomResourceDefinition\nmetadata: {name: replaced}\n",
 		"samples.yaml": "apiVersion: v1\nkind: Secret\napiVersion: v1\nkind: Secret\n",
 		"README.md":    "words: [",
@@ -112,8 +115,8 @@ func TestAgreesWithEnvtest(t *testing.T) {
 	kit.Must(t, envtest.ReadCRDFiles(&theirs))
 	ours, err := CRDs(theirs.Paths, false)
 	kit.Must(t, err)
-	if same := LastOfEachName(append(theirs.CRDs, ours...)); len(ours) != 3 || len(same) != 3 {
-		t.Fatalf("got %d CRDs, and envtest %d; want the same three", len(ours), len(theirs.CRDs))
+	if same := LastOfEachName(append(theirs.CRDs, ours...)); len(ours) != 5 || len(same) != 5 {
+		t.Fatalf("got %d CRDs, and envtest %d; want the same five", len(ours), len(theirs.CRDs))
 	}
 	for _, want := range theirs.CRDs {
 		for _, got := range ours {

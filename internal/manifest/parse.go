@@ -15,6 +15,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	utilyaml "k8s.io/apimachinery/pkg/util/yaml"
 	"sigs.k8s.io/yaml"
 
@@ -24,6 +25,9 @@ import (
 // MaxSize is the size that a file may have once its aliases are expanded. A file
 // that is larger by itself may grow by that much.
 const MaxSize = 32 << 20
+
+// maxDepth bounds lists within lists, because each level is parsed again.
+const maxDepth = 4
 
 // An Object is one object of a file, not decoded yet.
 type Object struct {
@@ -57,7 +61,7 @@ func Parse(name string, content []byte, wanted ...string) ([]Object, error) {
 	}
 	documents, err := split(content)
 	for i, text := range documents {
-		if err := p.add(Object{Origin: fmt.Sprintf("%s, document %d", name, i+1), Text: text}); err != nil {
+		if err := p.add(Object{Origin: fmt.Sprintf("%s, document %d", name, i+1), Text: text}, 0); err != nil {
 			return nil, err
 		}
 	}
@@ -102,18 +106,20 @@ type parser struct {
 
 // add adds an object, or the items of a list. The object has the type of its list's
 // items, if any, which they need not repeat.
-func (p *parser) add(o Object) error {
+func (p *parser) add(o Object, depth int) error {
 	root, err := p.tree(o.Text)
 	var list struct{ Items []json.RawMessage }
 	var itemType metav1.TypeMeta
 	switch {
 	case err != nil, root.ShortTag() == "!!null":
+	case depth > maxDepth:
+		err = fmt.Errorf("lists are nested more than %d deep", maxDepth)
 	case root.Kind == yamlnode.SequenceNode:
 		err = yaml.Unmarshal(o.Text, &list.Items)
 	case root.Kind != yamlnode.MappingNode:
 		err = fmt.Errorf("expected a Kubernetes object, but found %.60q", root.Value)
 	default:
-		if o.TypeMeta, err = p.typeOf(root, o.TypeMeta); err != nil {
+		if o.TypeMeta, err = p.typeOf(root, o); err != nil {
 			break
 		}
 		if kind, isList := strings.CutSuffix(o.Kind, "List"); isList && p.wants(o.Kind) {
@@ -127,7 +133,7 @@ func (p *parser) add(o Object) error {
 		return o.Blame(err)
 	}
 	for i, text := range list.Items {
-		if err := p.add(Object{TypeMeta: itemType, Origin: fmt.Sprintf("%s: item %d", o.Origin, i+1), Text: text}); err != nil {
+		if err := p.add(Object{TypeMeta: itemType, Origin: fmt.Sprintf("%s: item %d", o.Origin, i+1), Text: text}, depth+1); err != nil {
 			return err
 		}
 	}
@@ -181,20 +187,28 @@ func (p *parser) measure(node *yamlnode.Node, anchors map[*yamlnode.Node]int) in
 }
 
 // typeOf lets the last of a repeated key count, as kubectl does, unless that loses a wanted object.
-func (p *parser) typeOf(mapping *yamlnode.Node, header metav1.TypeMeta) (metav1.TypeMeta, error) {
-	count, wanted := map[string]int{}, false
+func (p *parser) typeOf(mapping *yamlnode.Node, o Object) (metav1.TypeMeta, error) {
+	header, count, kinds := o.TypeMeta, map[string]int{}, sets.New[string]()
 	for pair := range slices.Chunk(mapping.Content, 2) {
+		var err error
 		key := strings.ToLower(pair[0].Value)
-		count[key]++
-		if field := map[string]*string{"apiversion": &header.APIVersion, "kind": &header.Kind}[key]; field != nil {
-			if err := pair[1].Decode(field); err != nil {
-				return header, err
-			}
-			wanted = wanted || p.wants(header.Kind)
+		switch count[key]++; key {
+		case "apiversion":
+			err = pair[1].Decode(&header.APIVersion)
+		case "kind":
+			err = pair[1].Decode(&header.Kind)
+			kinds.Insert(header.Kind)
+		}
+		if err != nil {
+			return header, err
 		}
 	}
-	if wanted && count["kind"] > 1 && (count["apiversion"] > 1 || count["metadata"] > 1) {
+	if slices.ContainsFunc(kinds.UnsortedList(), p.wants) && (len(kinds) > 1 || count["kind"] > 1 && count["metadata"]+count["items"] > 1) {
 		return header, errNoSeparator
+	} else if count["<<"] == 0 {
+		return header, nil
 	}
-	return header, nil
+	// A merge key may bring the type from elsewhere.
+	err := yaml.Unmarshal(o.Text, &header)
+	return header, err
 }
