@@ -64,6 +64,13 @@ func TestExportFromAnExistingClusterKeepsToWhatWasAskedAbout(t *testing.T) {
 	start(t, env)
 	wantStuck(t, env, ours, "shared-owner still exists, and is terminating")
 	wantStuck(t, env, stuck, kit.Finalizer)
+	// Explaining a CRD lists its own kind, and no other.
+	crd := c.Add(kit.CRD("Exported"))
+	instance := c.Add(kit.Held(kit.Custom("Exported", ns, "instance")))
+	defer c.Release(instance)
+	c.Remove(crd)
+	c.AwaitTerminating(instance)
+	wantStuck(t, env, crd, "until all its objects are gone", "/instance: finalizer")
 	kit.Must(t, env.Stop())
 
 	exported := kit.ReadFile(t, filepath.Join(artifacts, kit.Entries(t, artifacts)[0], "terminating.txt"))
@@ -71,7 +78,7 @@ func TestExportFromAnExistingClusterKeepsToWhatWasAskedAbout(t *testing.T) {
 		t.Errorf("another team's object is exported:\n%s", exported)
 	}
 	probes := requests.Lines("dryRun")
-	if len(probes) == 0 || len(probes) != len(requests.Lines("dryRun", "/ours-stuck?")) || len(requests.Lines("secrets")) > 0 {
+	if len(probes) == 0 || len(probes) != len(requests.Lines("dryRun", "/ours-stuck?"))+len(requests.Lines("dryRun", "/"+crd.GetName()+"?")) || len(requests.Lines("secrets")) > 0 {
 		t.Errorf("want dry runs of the object that was named, no others, and no Secrets, but got:\n%s", &requests)
 	}
 }

@@ -48,8 +48,12 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	l := e.lifecycle()
 	ctx, leave := l.enterStart(ctx)
 	defer leave()
-	if _, err := e.running(); err == nil {
+	if _, err := e.running(); err == nil && !l.plane.Halted() {
 		return nil, errors.New("the environment is already running; Stop it first")
+	}
+	// As in envtest, ControlPlane.Stop is enough before another Start.
+	if err := e.stop(false); err != nil {
+		return nil, err
 	}
 	if err := ctx.Err(); err != nil {
 		return nil, err
@@ -87,15 +91,20 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 // that had died. Under ARTIFACTS it exports the logs first. It may be called at any
 // time, any number of times, and Start works again after it.
 func (e *Environment) Stop() error {
+	defer e.lifecycle().enterStop()()
+	return e.stop(e.CRDInstallOptions.CleanUpAfterUse)
+}
+
+// stop needs the gate.
+func (e *Environment) stop(uninstallCRDs bool) error {
 	l, manager := e.lifecycle(), e.ControllerManager.lifecycle()
-	defer l.enterStop()()
 	var c *cluster.Cluster
 	if l.locked(func() { c, l.cluster = l.cluster, nil }); c == nil {
 		return nil
 	}
 	defer manager.enterStop()()
 	manager.locked(func() { manager.host = nil })
-	l.plane.SetCleanUp(e.CRDInstallOptions.CleanUpAfterUse)
+	l.plane.SetCleanUp(uninstallCRDs)
 	return errors.Join(manager.stopAlone(), c.Stop())
 }
 

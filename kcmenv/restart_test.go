@@ -79,6 +79,21 @@ func TestPartsRestartAnyNumberOfTimes(t *testing.T) {
 	kit.Must(t, errors.Join(err, env.Stop()))
 }
 
+// Both of these pass under plain envtest.
+func TestLopsidedRestarts(t *testing.T) {
+	t.Parallel()
+	env := &kcmenv.Environment{}
+	start(t, env)
+	kit.Must(t, env.ControlPlane.Stop())
+	c := start(t, env)
+
+	// This launches a second etcd, which exits, while the first answers its health check.
+	kit.Must(t, env.ControlPlane.APIServer.Stop())
+	kit.Eventually(t, env.ControlPlane.Start)
+	c.Cascade("default")
+	kit.Must(t, env.Stop())
+}
+
 func TestControllerManagerComesBackAsItWas(t *testing.T) {
 	t.Parallel()
 	env := &kcmenv.Environment{ControllerManager: controllers("+accounts", "+csrsigning")}

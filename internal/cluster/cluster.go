@@ -39,6 +39,8 @@ type Cluster struct {
 	plane  *plane.Plane
 	logger *logging.Logger
 	record *audit.Record
+	// namespaces are those that kcmtest has made.
+	namespaces report.Namespaces
 	// cleanups are run by Stop, the last first.
 	cleanups []func() error
 
@@ -56,8 +58,8 @@ type Cluster struct {
 	mu sync.Mutex
 	// running is what may change later, when a test stops and starts the controllers.
 	running running
-	// asked holds what the caller has made or waited for through kcmenv, on an existing cluster.
-	asked []kube.Object
+	// explained holds what the caller's waits have timed out on, on an existing cluster.
+	explained []explain.Explained
 }
 
 // Start starts the parts of a cluster that cfg.Host calls for. If it fails, nothing is left running.
@@ -77,7 +79,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 			return nil, errors.Join(err, c.Stop())
 		}
 	}
-	c.reporter = &report.Reporter{Cluster: c.explainer(), Record: c.record, Guard: c.guard, Logger: c.logger}
+	c.reporter = &report.Reporter{Cluster: c.explainer(), Record: c.record, Guard: c.guard, Logger: c.logger, Namespaces: &c.namespaces}
 	return c, nil
 }
 

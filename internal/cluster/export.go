@@ -10,8 +10,9 @@ import (
 	"strings"
 	"time"
 
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
 	"github.com/kcmenv/envtest-kcm/internal/config"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -50,25 +51,16 @@ func (c *Cluster) ExportLogs(dir string) error {
 	return nil
 }
 
-// terminating keeps to what the caller has asked about where the rest belongs to other people.
+// terminating keeps to what the caller has asked about where the rest belongs to other
+// people. It does not explain such an object again, which could take listing every kind.
 func (c *Cluster) terminating(ctx context.Context) (string, error) {
 	if !c.Existing() {
-		return c.explainer().Terminating(ctx)
+		return c.explainer().Terminating(ctx, []string{metav1.NamespaceAll}, nil)
 	}
 	c.mu.Lock()
-	asked := slices.Clone(c.asked)
+	explained := slices.Clone(c.explained)
 	c.mu.Unlock()
-	return c.explainer().TerminatingAmong(ctx, asked)
-}
-
-func (c *Cluster) noteAsked(objects ...kube.Object) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, o := range objects {
-		if c.Existing() && !slices.ContainsFunc(c.asked, func(known kube.Object) bool { return known.UID == o.UID }) {
-			c.asked = append(c.asked, o)
-		}
-	}
+	return c.explainer().Terminating(ctx, c.namespaces.Live(), explained)
 }
 
 func joinLines(lines []string) string {

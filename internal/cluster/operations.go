@@ -52,8 +52,10 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 // waited has what the controllers did during a wait logged before the wait returns.
 func (c *Cluster) waited(err error) error {
 	c.syncRecord()
-	if stuck := (explain.StuckError{}); errors.As(err, &stuck) {
-		c.noteAsked(stuck.Objects...)
+	if stuck := (explain.StuckError{}); errors.As(err, &stuck) && c.Existing() {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		c.explained = append(c.explained, stuck.Explained...)
 	}
 	return err
 }
@@ -110,11 +112,7 @@ func (c *Cluster) runs(ctx context.Context, controller string) bool {
 
 // CreateNamespace creates a namespace with a generated name.
 func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.Namespace, error) {
-	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
-	if err == nil {
-		c.noteAsked(kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta})
-	}
-	return namespace, err
+	return c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
 }
 
 // AwaitNamespace waits for what the controllers put into a new namespace.

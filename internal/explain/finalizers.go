@@ -59,12 +59,13 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 		e.explainDependents(ctx, o, finalizer, remains)
 	case finalizer == apiextensionsv1.CustomResourceCleanupFinalizer:
 		e.say(o, remains+" until all its objects are gone")
-		for _, instance := range e.list(ctx, "").Objects {
-			if instance.Kind.Is(o.Name) {
-				e.explain(ctx, instance)
-			}
+		patient, cancel := context.WithTimeout(ctx, listPatience)
+		defer cancel()
+		instances := e.Client.List(patient, slices.DeleteFunc(slices.Clone(e.api.Kinds), func(kind kube.Kind) bool { return !kind.Is(o.Name) }), "")
+		for _, instance := range instances.Objects {
+			e.explain(ctx, instance)
 		}
-		e.unlistable(ctx, "")
+		e.sayUnlisted(ctx, instances.Failed)
 	case !builtIn:
 		e.explainForeignFinalizer(o, remains)
 	case !e.Status(controller).Works():

@@ -98,6 +98,11 @@ func (e *explainer) unavailable(ctx context.Context) {
 // unlistable reports, and says, whether any kind cannot be listed.
 func (e *explainer) unlistable(ctx context.Context, namespace string) bool {
 	failures := e.list(ctx, namespace).Failed
+	e.sayUnlisted(ctx, failures)
+	return len(failures) > 0
+}
+
+func (e *explainer) sayUnlisted(ctx context.Context, failures []kube.ListError) {
 	for _, failed := range failures {
 		name := failed.Kind.GroupResource().String()
 		crd, err := e.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions().Get(ctx, name, metav1.GetOptions{})
@@ -107,5 +112,4 @@ func (e *explainer) unlistable(ctx context.Context, namespace string) bool {
 			e.add(failed.Error())
 		}
 	}
-	return len(failures) > 0
 }

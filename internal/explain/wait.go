@@ -194,10 +194,16 @@ func kindOf(object client.Object, scheme *runtime.Scheme) (schema.GroupVersionKi
 	return schema.GroupVersionKind{}, fmt.Errorf("the kind of %T %q is unknown; add its type to the Environment's Scheme, or set its apiVersion and kind", object, object.GetName())
 }
 
+// Explained is an object that is still there, and why.
+type Explained struct {
+	kube.Object
+	Why string
+}
+
 // A StuckError is a time-out with its causes.
 type StuckError struct {
-	// Objects are those that were waited for, and may still be there.
-	Objects []kube.Object
+	// Explained holds those of the objects that are terminating.
+	Explained []Explained
 
 	report string
 	ended  error
@@ -210,6 +216,7 @@ func (e StuckError) Unwrap() error { return e.ended }
 // stuck returns nil if the objects have gone after all.
 func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, waited time.Duration) error {
 	var reports []string
+	var explained []Explained
 	for i, target := range targets {
 		if len(reports) == maxExplained || i > 0 && ctx.Err() != nil {
 			reports = append(reports, fmt.Sprintf("and up to %d more objects", len(targets)-i))
@@ -221,7 +228,9 @@ func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, 
 		case err != nil:
 			reports = append(reports, fmt.Sprintf("%s may still exist after %s:\n  %s: cannot be read: %v", subject, waited, target, printable.Error(err)))
 		case exists && o.Terminating():
-			reports = append(reports, fmt.Sprintf("%s is still terminating after %s:\n%s", subject, waited, c.Explain(ctx, o)))
+			why := c.Explain(ctx, o)
+			explained = append(explained, Explained{Object: o, Why: why})
+			reports = append(reports, fmt.Sprintf("%s is still terminating after %s:\n%s", subject, waited, why))
 		case exists:
 			reports = append(reports, fmt.Sprintf("%s still exists after %s:\n%s", subject, waited, c.Explain(ctx, o)))
 		}
@@ -229,5 +238,5 @@ func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, 
 	if len(reports) == 0 {
 		return nil
 	}
-	return StuckError{Objects: targets, report: strings.Join(reports, "\n"), ended: ended}
+	return StuckError{Explained: explained, report: strings.Join(reports, "\n"), ended: ended}
 }

@@ -155,7 +155,10 @@ func (m *Manager) programs() (programs []*program) {
 
 func (m *Manager) supervise(lifetime context.Context, p *program, run func(context.Context) error, consequence string) {
 	m.background(func() {
-		if death := p.supervise(lifetime, run); death != nil && m.started.Load() {
+		retrying := func(exit error) {
+			m.options.Logger.Info("kube-controller-manager failed to start; trying again", "reason", exit.Error())
+		}
+		if death := p.supervise(lifetime, run, retrying); death != nil && m.started.Load() {
 			m.options.Logger.Error(death, "kube-controller-manager has died; "+consequence)
 		}
 	})

@@ -24,9 +24,9 @@ type supervisor struct {
 	// changed is closed, and replaced, whenever a field below changes.
 	changed chan struct{}
 	// interrupt ends the current run, or the current pause.
-	interrupt                       context.CancelFunc
-	running, ready, paused, stopped bool
-	stall, death                    error
+	interrupt                                  context.CancelFunc
+	running, ready, hasWorked, paused, stopped bool
+	stall, death                               error
 }
 
 func newSupervisor() *supervisor {
@@ -61,11 +61,11 @@ func (s *supervisor) await(ctx context.Context, settled func() (bool, error)) er
 
 // supervise calls run again each time that it is interrupted, until lifetime ends
 // or the process dies. run returns nil if it ended because its context did.
-func (s *supervisor) supervise(lifetime context.Context, run func(context.Context) error) (death error) {
+func (s *supervisor) supervise(lifetime context.Context, run func(context.Context) error, retrying func(error)) (death error) {
 	defer s.update(func() { s.stopped, s.death = true, death })
 	for earlyExits := 0; lifetime.Err() == nil; {
 		ctx, interrupt := context.WithCancel(lifetime)
-		var paused, wasReady bool
+		var paused, wasReady, hasWorked bool
 		s.update(func() { paused, s.running, s.interrupt = s.paused, !s.paused, interrupt })
 		var err error
 		if paused {
@@ -74,19 +74,27 @@ func (s *supervisor) supervise(lifetime context.Context, run func(context.Contex
 			err = run(ctx)
 		}
 		interrupt()
-		s.update(func() { wasReady, s.running, s.ready, s.stall = s.ready, false, false, nil })
+		s.update(func() {
+			wasReady, hasWorked = s.ready, s.hasWorked
+			s.running, s.ready, s.stall = false, false, nil
+		})
 		if err == nil {
 			earlyExits = 0
-		} else if earlyExits++; wasReady || earlyExits == launchAttempts || !errors.As(err, &process.ExitError{}) {
+			continue
+		}
+		// Being killed during a restart is as much a death as at any other time.
+		var exit process.ExitError
+		if earlyExits++; wasReady || earlyExits == launchAttempts || !errors.As(err, &exit) || exit.Signaled && hasWorked {
 			return err
 		}
+		retrying(err)
 	}
 	return nil
 }
 
 // setReady and setStall take the run's context, so that an interrupted run cannot speak for the next.
 func (s *supervisor) setReady(run context.Context) {
-	s.update(func() { s.ready = run.Err() == nil })
+	s.update(func() { s.ready, s.hasWorked = run.Err() == nil, true })
 }
 
 func (s *supervisor) setStall(run context.Context, stall error) {

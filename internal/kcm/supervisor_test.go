@@ -3,6 +3,7 @@ package kcm
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -54,7 +55,7 @@ func newRig(t *testing.T) *rig {
 			case <-t.Context().Done():
 				return nil
 			}
-		})
+		}, func(err error) { fmt.Fprintln(&r.logged, "retrying:", err) })
 	}()
 	return r
 }
@@ -200,6 +201,19 @@ func TestWhichExitsAreDeaths(t *testing.T) {
 			}
 		})
 	}
+}
+
+func TestBeingKilledIsRetriedOnlyDuringTheFirstStart(t *testing.T) {
+	r, killed := newRig(t), process.ExitError{Signaled: true}
+	r.next().end <- killed
+	run := r.next()
+	kit.WantText(t, r.logged.String(), "retrying")
+	run.becomeReady()
+	r.crdChanged(false)
+	run.end <- nil
+	r.next().end <- killed
+	kit.Eventually(t, func() error { return kit.Unless(len(r.outcome) > 0, "the supervisor goes on") })
+	r.wantState(controllers.Dead)
 }
 
 func TestAStopIsNoDeathAndEndsTheWait(t *testing.T) {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"syscall"
@@ -50,6 +51,8 @@ type launch struct {
 	began time.Time
 	// wrapper is nil if the launch is unguarded.
 	wrapper *process.Wrapper
+	// duplicate is set if an earlier launch was still running, so that this one was bound to exit.
+	duplicate bool
 }
 
 func (p *Plane) addPart(part *part, name string, args *envtest.Arguments) (err error) {
@@ -93,6 +96,8 @@ func (l launch) isReady() bool {
 	return ready.Kind() != reflect.Bool || ready.Bool()
 }
 
+func (l launch) runs() bool { return l.isReady() && (l.wrapper == nil || !l.wrapper.Ended()) }
+
 // Append implements envtest.Arg.
 func (p *part) Append(...string) envtest.Arg { return p }
 
@@ -100,7 +105,7 @@ func (p *part) Append(...string) envtest.Arg { return p }
 func (p *part) Get([]string) []string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	next := launch{state: p.state(), began: time.Now()}
+	next := launch{state: p.state(), began: time.Now(), duplicate: slices.ContainsFunc(p.launches, launch.runs)}
 	if next.state.IsValid() && next.state.Equal(p.seen) {
 		return nil
 	}
@@ -109,14 +114,15 @@ func (p *part) Get([]string) []string {
 		prepare()
 	}
 	var err error
-	if next.wrapper, err = p.interpose(next.field("Path")); err != nil {
+	if next.wrapper, err = p.interpose(next); err != nil {
 		p.Logger.Warn(err, process.UnguardedWarning)
 	}
 	p.launches = append(p.launches, next)
 	return nil
 }
 
-func (p *part) interpose(path reflect.Value) (*process.Wrapper, error) {
+func (p *part) interpose(l launch) (*process.Wrapper, error) {
+	path := l.field("Path")
 	if path.Kind() != reflect.String || !path.CanSet() {
 		return nil, errUnknownEnvtest
 	}
@@ -126,6 +132,9 @@ func (p *part) interpose(path reflect.Value) (*process.Wrapper, error) {
 	}
 	options := p.wrap
 	options.LogOut, options.LogErr = *p.out == nil, *p.err == nil
+	if l.duplicate {
+		options.Died = nil
+	}
 	wrapper, err := p.Guard.Wrap(binary, p.log, options)
 	if err == nil {
 		path.SetString(wrapper.Path)
@@ -155,7 +164,7 @@ func (p *part) finish() error {
 	launches := p.takeLaunches()
 	wasReady := make([]bool, len(launches))
 	for i, l := range launches {
-		wasReady[i] = l.isReady()
+		wasReady[i] = l.isReady() && !l.duplicate
 	}
 	var errs []error
 	// envtest may signal a process in the moment between its exit and hearing of that.

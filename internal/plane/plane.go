@@ -97,6 +97,15 @@ func (p *Plane) Attach(kubeContext string) (_ Server, err error) {
 	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin}, err
 }
 
+// Halted reports whether the test has stopped both processes through envtest's own methods.
+func (p *Plane) Halted() bool {
+	return len(p.parts) > 0 && !slices.ContainsFunc(p.parts, func(part *part) bool {
+		part.mu.Lock()
+		defer part.mu.Unlock()
+		return slices.ContainsFunc(part.launches, launch.runs)
+	})
+}
+
 // Stop ends the processes that Start ran, and reports any that had died.
 func (p *Plane) Stop() error {
 	var errs []error

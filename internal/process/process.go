@@ -82,7 +82,7 @@ func (p *Process) WaitOrKill(ctx context.Context) error {
 	}
 	select {
 	case <-p.done:
-		return ExitError{name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.From(p.offset))}
+		return ExitError{Signaled: !p.cmd.ProcessState.Exited(), name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.From(p.offset))}
 	default:
 		killGroup(p.cmd.Process.Pid)
 		<-p.done
@@ -99,7 +99,12 @@ func (p *Process) NewLines() string {
 }
 
 // An ExitError is the end of a process that nobody had asked to stop.
-type ExitError struct{ name, status, excerpt string }
+type ExitError struct {
+	// Signaled is set if a signal ended it.
+	Signaled bool
+
+	name, status, excerpt string
+}
 
 func (e ExitError) Error() string {
 	return fmt.Sprintf("%s exited (%s)%s", e.name, e.status, e.excerpt)

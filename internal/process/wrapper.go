@@ -200,6 +200,16 @@ func (w *Wrapper) Close() error {
 	return w.exitError()
 }
 
+// Ended reports whether the binary has run and ended, or the Wrapper is closed.
+func (w *Wrapper) Ended() bool {
+	select {
+	case <-w.done:
+		return true
+	default:
+		return false
+	}
+}
+
 func (w *Wrapper) exitError() error {
-	return ExitError{name: w.log.name, status: w.status, excerpt: Excerpt(w.log.From(w.offset))}
+	return ExitError{Signaled: strings.HasPrefix(w.status, "signal"), name: w.log.name, status: w.status, excerpt: Excerpt(w.log.From(w.offset))}
 }

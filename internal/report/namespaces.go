@@ -95,7 +95,8 @@ func (n *Namespaces) usedBy(namespace string, test Test) (used, known bool) {
 	return live && (test.Alone || owner.contains(test)), live || n.ended[namespace]
 }
 
-func (n *Namespaces) names() []string {
+// Live returns those that have not been cleaned up yet.
+func (n *Namespaces) Live() []string {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	return slices.Sorted(maps.Keys(n.live))

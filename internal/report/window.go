@@ -22,11 +22,10 @@ const openPatience = 2 * time.Second
 // A Reporter writes the reports of all the tests on one cluster.
 type Reporter struct {
 	explain.Cluster
-	Record *audit.Record
-	Guard  *process.Guard
-	Logger *logging.Logger
-
-	Namespaces Namespaces
+	Record     *audit.Record
+	Guard      *process.Guard
+	Logger     *logging.Logger
+	Namespaces *Namespaces
 
 	mu      sync.Mutex
 	printed []printed
@@ -101,7 +100,7 @@ func (w Window) scopes() (namespaces []string) {
 	if w.namespace == "" && !w.Existing {
 		return []string{""}
 	}
-	for _, namespace := range w.Namespaces.names() {
+	for _, namespace := range w.Namespaces.Live() {
 		if w.covers(namespace) {
 			namespaces = append(namespaces, namespace)
 		}

@@ -29,7 +29,7 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	if c == nil {
 		return nil
 	}
-	test, namespaces := testOf(t), &c.Reporter().Namespaces
+	test, namespaces := testOf(t), c.Reporter().Namespaces
 	namespaces.StopWaiting()
 	// Not the test's context, which ends before the cleanups that still need the manager.
 	ctx, cancel := context.WithCancel(context.Background())
