@@ -33,7 +33,7 @@ type actions struct {
 	// foreground holds the owners that it saw waiting for their dependents.
 	foreground recent[types.UID, bool]
 	// found holds the answers of findOwner.
-	found recent[types.UID, string]
+	found recent[types.UID, kube.Object]
 	// collected is the last dependent that it deleted, by the name of the owner.
 	collected recent[objectRef, collected]
 	// swept is when the namespace controller was last at work in each namespace.

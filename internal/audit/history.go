@@ -3,10 +3,8 @@ package audit
 import (
 	"net/http"
 	"regexp"
-	"strings"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -23,8 +21,8 @@ type history struct {
 	created recent[objectRef, time.Time]
 	// deleting holds the deletes that are under way, by audit id.
 	deleting map[string]objectRef
-	// unseen holds the API groups in which objects may have gone with no event that gives their UID.
-	unseen sets.Set[string]
+	// unseen holds the kinds whose objects may have gone with no event that gives their UID.
+	unseen sets.Set[schema.GroupResource]
 }
 
 type deletion struct {
@@ -33,7 +31,9 @@ type deletion struct {
 }
 
 func newHistory() *history {
-	return &history{deleting: map[string]objectRef{}, unseen: sets.New[string]()}
+	// The API server removes these by itself.
+	unseen := sets.New(schema.GroupResource{Resource: "events"}, schema.GroupResource{Resource: "endpoints"})
+	return &history{deleting: map[string]objectRef{}, unseen: unseen}
 }
 
 func (h *history) observe(e *event) {
@@ -48,7 +48,7 @@ func (h *history) observe(e *event) {
 	switch {
 	case e.DryRun, code == http.StatusNotFound, code == http.StatusMethodNotAllowed:
 	case ref.Subresource == "eviction":
-		h.unseen.Insert(ref.APIGroup)
+		h.unseen.Insert(ref.groupResource())
 	case e.creates():
 		h.created.put(ref, e.RequestReceivedTimestamp)
 	case e.Verb == "deletecollection" && e.succeeded():
@@ -58,29 +58,27 @@ func (h *history) observe(e *event) {
 	case e.Verb == "delete" && e.succeeded():
 		h.noteDeleted(e.deletedUID(), ref, e)
 	case e.Verb == "deletecollection", e.Verb == "delete" && code >= http.StatusInternalServerError:
-		h.unseen.Insert(ref.APIGroup) // It may have failed half way.
+		h.unseen.Insert(ref.groupResource()) // It may have failed half way.
 	}
 }
 
 func (h *history) noteDeleted(uid types.UID, ref objectRef, e *event) {
 	if _, known := h.deleted.get(uid); uid == "" {
-		h.unseen.Insert(ref.APIGroup)
+		h.unseen.Insert(ref.groupResource())
 	} else if !known {
 		h.deleted.put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
 	}
-	if _, group, _ := strings.Cut(ref.Name, "."); ref.Resource == "customresourcedefinitions" {
-		h.unseen.Insert(group)
+	if ref.Resource == "customresourcedefinitions" {
+		h.unseen.Insert(schema.ParseGroupResource(ref.Name))
 	}
 }
 
 // mayHaveBeenDeleted reports whether an owner that is not in deleted could have gone all the same.
-func (h *history) mayHaveBeenDeleted(owner metav1.OwnerReference) bool {
-	group := schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).Group
+func (h *history) mayHaveBeenDeleted(owner objectRef) bool {
 	for _, ref := range h.deleting {
-		if ref.APIGroup == group && (ref.Name == "" || ref.Name == owner.Name) {
+		if ref.covers(owner) {
 			return true
 		}
 	}
-	// The API server removes those two kinds by itself.
-	return h.deleted.hasForgotten || h.unseen.Has(group) || owner.Kind == "Event" || owner.Kind == "Endpoints"
+	return h.deleted.hasForgotten || h.unseen.Has(owner.groupResource())
 }

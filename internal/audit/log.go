@@ -60,12 +60,12 @@ func (l *Log) FindOwnersWith(find OwnerFinder) {
 }
 
 // search leaves history at least as new as its answer.
-func (l *Log) search(owner metav1.OwnerReference) (string, error) {
+func (l *Log) search(owner metav1.OwnerReference) (kube.Object, error) {
 	if l.findOwner == nil || l.lost {
-		return "", errors.ErrUnsupported
+		return kube.Object{}, errors.ErrUnsupported
 	}
-	namespace, err := l.findOwner(owner)
-	return namespace, errors.Join(err, l.read())
+	found, err := l.findOwner(owner)
+	return found, errors.Join(err, l.read())
 }
 
 // Close stops following the file.

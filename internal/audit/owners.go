@@ -12,8 +12,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// An OwnerFinder looks for an owner in every namespace, and returns "" if it is in none.
-type OwnerFinder func(metav1.OwnerReference) (namespace string, err error)
+// An OwnerFinder looks for an owner in every namespace. It returns the owner's kind, and its namespace if it is in one.
+type OwnerFinder func(metav1.OwnerReference) (kube.Object, error)
 
 // A collected is a dependent that the collector deleted, for an owner that really had been deleted.
 type collected struct {
@@ -29,7 +29,7 @@ func (a *actions) addForOwners(e *event, action Action, owners []metav1.OwnerRef
 	for _, owner := range owners {
 		state := "does not exist"
 		_, waiting := a.foreground.get(owner.UID)
-		namespace, existed := a.locate(owner, waiting)
+		namespace, existed := a.locate(owner, action.Namespace, waiting)
 		gone, deleted := a.history.deleted.get(owner.UID)
 		switch {
 		case waiting:
@@ -59,7 +59,7 @@ func describeOwner(owner metav1.OwnerReference) string {
 
 // locate returns the namespace that an owner is or was in, if that is known, and
 // whether it may ever have existed.
-func (a *actions) locate(owner metav1.OwnerReference, waiting bool) (namespace string, existed bool) {
+func (a *actions) locate(owner metav1.OwnerReference, expected string, waiting bool) (namespace string, existed bool) {
 	if !serverUID.MatchString(string(owner.UID)) {
 		return "", false
 	}
@@ -67,17 +67,21 @@ func (a *actions) locate(owner metav1.OwnerReference, waiting bool) (namespace s
 	if deleted || waiting {
 		return gone.ref.Namespace, true
 	}
-	namespace, searched := a.found.get(owner.UID)
+	found, searched := a.found.get(owner.UID)
 	if !searched {
 		var err error
-		if namespace, err = a.findOwner(owner); err != nil {
+		if found, err = a.findOwner(owner); err != nil {
 			return "", true
 		}
-		a.found.put(owner.UID, namespace)
+		a.found.put(owner.UID, found)
 	}
 	// The search has read the log further, in case the owner was deleted just before it.
 	gone, deleted = a.history.deleted.get(owner.UID)
-	return cmp.Or(namespace, gone.ref.Namespace), namespace != "" || deleted || a.history.mayHaveBeenDeleted(owner)
+	ref := objectRef{APIGroup: found.Kind.Group, Resource: found.Kind.Resource, Name: owner.Name}
+	if found.Kind.Namespaced {
+		ref.Namespace = expected
+	}
+	return cmp.Or(found.Namespace, gone.ref.Namespace), found.Namespace != "" || deleted || a.history.mayHaveBeenDeleted(ref)
 }
 
 // succeededBefore reports whether an owner's name had been asked for again by a time.

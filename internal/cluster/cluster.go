@@ -173,7 +173,7 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 	return err
 }
 
-func (c *Cluster) findOwner(owner metav1.OwnerReference) (string, error) {
+func (c *Cluster) findOwner(owner metav1.OwnerReference) (kube.Object, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), searchPatience)
 	defer cancel()
 	return c.client.FindOwner(ctx, owner)

@@ -244,21 +244,25 @@ func Filter(objects []Object, keep func(Object) bool) []Object {
 	return slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return !keep(o) })
 }
 
-// FindOwner returns the namespace that an owner is in, or "" if it is in none.
-func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (string, error) {
+// FindOwner looks for an owner in every namespace. If it is in none, only the Kind is set.
+func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (Object, error) {
 	api, err := c.Discover(ctx)
-	kind, _ := api.Find(schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind())
-	if err != nil || !kind.Namespaced {
-		return "", err
+	kind, served := api.Find(schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind())
+	if err == nil && !served {
+		err = fmt.Errorf("the API server serves no kind %q", owner.Kind)
 	}
-	list, err := c.resource(kind, "").List(ctx, metav1.ListOptions{FieldSelector: fields.OneTermEqualSelector(metav1.ObjectNameField, owner.Name).String(), Limit: math.MaxInt32})
+	if err != nil || !kind.Namespaced {
+		return Object{Kind: kind}, err
+	}
+	named := fields.OneTermEqualSelector(metav1.ObjectNameField, owner.Name).String()
+	list, err := c.resource(kind, "").List(ctx, metav1.ListOptions{FieldSelector: named, Limit: math.MaxInt32})
 	if err != nil {
-		return "", err
+		return Object{}, err
 	}
 	for _, item := range list.Items {
 		if item.UID == owner.UID {
-			return item.Namespace, nil
+			return Object{Kind: kind, ObjectMeta: metav1.ObjectMeta{Namespace: item.Namespace}}, nil
 		}
 	}
-	return "", nil
+	return Object{Kind: kind}, nil
 }
