@@ -6,6 +6,7 @@ import (
 
 	"github.com/go-logr/logr/testr"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -20,8 +21,8 @@ func TestDeletionsComplete(t *testing.T) {
 	// With a logger, each thing that the controllers delete is shown with its reason.
 	logf.SetLogger(testr.New(t))
 	env := &kcmenv.Environment{}
-	c, err := client.New(kcmtest.Start(t, env), client.Options{})
-	must(t, err)
+	kcmtest.Start(t, env)
+	c := kcmtest.Client(t, env)
 
 	t.Run("an owner takes its child along", func(t *testing.T) {
 		ns := kcmtest.Namespace(t, env)
@@ -31,8 +32,10 @@ func TestDeletionsComplete(t *testing.T) {
 		must(t, controllerutil.SetControllerReference(owner, child, c.Scheme()))
 		must(t, c.Create(t.Context(), child))
 
-		must(t, c.Delete(t.Context(), owner))
-		must(t, env.WaitForDeletion(t.Context(), child))
+		must(t, env.DeleteAndWait(t.Context(), owner))
+		if err := c.Get(t.Context(), client.ObjectKeyFromObject(child), child); !apierrors.IsNotFound(err) {
+			t.Errorf("got %v, want the child to be gone", err)
+		}
 	})
 
 	t.Run("a claim loses its finalizer", func(t *testing.T) {
@@ -45,8 +48,7 @@ func TestDeletionsComplete(t *testing.T) {
 		}
 		must(t, c.Create(t.Context(), claim))
 
-		must(t, c.Delete(t.Context(), claim))
-		must(t, env.WaitForDeletion(t.Context(), claim))
+		must(t, env.DeleteAndWait(t.Context(), claim))
 	})
 
 	// This takes five seconds, as on a real cluster. FastNamespaceDeletion removes the wait.

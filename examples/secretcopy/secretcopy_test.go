@@ -29,29 +29,22 @@ type world struct {
 
 func newWorld(t *testing.T) world {
 	ctrl.SetLogger(logr.Discard())
-	scheme := suite.Scheme(t, secretcopy.AddToScheme)
 	w := world{Fleet: kcmenv.Fleet{
-		"hub":  {CRDDirectoryPaths: []string{"config/crd"}, Scheme: scheme, FastNamespaceDeletion: true},
+		"hub":  {CRDDirectoryPaths: []string{"config/crd"}, Scheme: suite.Scheme(t, secretcopy.AddToScheme), FastNamespaceDeletion: true},
 		"east": {},
 		// With a DataDir, west keeps its objects while it is down.
 		"west": {ControlPlane: kcmenv.ControlPlane{Etcd: &kcmenv.Etcd{DataDir: t.TempDir()}}},
 	}}
 	suite.Must(t, w.Start(t.Context()))
 	t.Cleanup(func() { suite.Must(t, w.Stop()) })
-	w.hub = w.client(t, "hub")
+	w.hub = kcmtest.Client(t, w.Fleet["hub"])
 
 	cfg, err := w.Fleet["hub"].ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: secretcopy.MembersNamespace, Name: "secretcopy"}, "config/rbac")
 	suite.Must(t, err)
 	w.register(t, "east")
 	w.register(t, "west")
-	suite.RunOperator(t, cfg, scheme, secretcopy.Setup)
+	kcmtest.Manager(t, w.Fleet["hub"], cfg, ctrl.Options{}, secretcopy.Setup)
 	return w
-}
-
-func (w world) client(t *testing.T, name string) client.Client {
-	c, err := client.New(w.Fleet[name].Config, client.Options{Scheme: w.Fleet[name].Scheme})
-	suite.Must(t, err)
-	return c
 }
 
 func (w world) put(t *testing.T, namespace, name, key string, value []byte) {
@@ -70,7 +63,7 @@ func (w world) register(t *testing.T, member string) {
 // password returns what a member's copy holds, or "" if it has none.
 func (w world) password(t *testing.T, member, name string) string {
 	var secret corev1.Secret
-	if err := w.client(t, member).Get(t.Context(), client.ObjectKey{Namespace: "default", Name: name}, &secret); !apierrors.IsNotFound(err) {
+	if err := kcmtest.Client(t, w.Fleet[member]).Get(t.Context(), client.ObjectKey{Namespace: "default", Name: name}, &secret); !apierrors.IsNotFound(err) {
 		suite.Must(t, err)
 	}
 	return string(secret.Data["password"])
@@ -109,16 +102,13 @@ func TestSecretCopy(t *testing.T) {
 
 	t.Run("deleting the object cleans up the members", func(t *testing.T) {
 		wanted := w.share(t, "by-object")
-		suite.Must(t, w.hub.Delete(t.Context(), wanted))
-		suite.Must(t, hub.WaitForDeletion(t.Context(), wanted))
+		suite.Must(t, hub.DeleteAndWait(t.Context(), wanted))
 		w.wantPasswords(t, wanted.Name, "")
 	})
 
 	t.Run("so does deleting its namespace", func(t *testing.T) {
 		wanted := w.share(t, "by-namespace")
-		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: wanted.Namespace}}
-		suite.Must(t, w.hub.Delete(t.Context(), namespace))
-		suite.Must(t, hub.WaitForDeletion(t.Context(), namespace))
+		suite.Must(t, hub.DeleteAndWait(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: wanted.Namespace}}))
 		w.wantPasswords(t, wanted.Name, "")
 	})
 

@@ -22,19 +22,18 @@ import (
 func TestWebsite(t *testing.T) {
 	ctrl.SetLogger(logr.Discard())
 	env := &kcmenv.Environment{CRDDirectoryPaths: []string{"config/crd"}, Scheme: suite.Scheme(t, AddToScheme)}
-	c, err := client.NewWithWatch(kcmtest.Start(t, env), client.Options{Scheme: env.Scheme})
-	suite.Must(t, err)
+	kcmtest.Start(t, env)
+	c := kcmtest.Client(t, env)
 
 	t.Run("under its own RBAC, the page comes and goes with the site", func(t *testing.T) {
 		cfg, err := env.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "operators", Name: "website"}, "config/rbac")
 		suite.Must(t, err)
-		suite.RunOperator(t, cfg, env.Scheme, Setup)
+		kcmtest.Manager(t, env, cfg, ctrl.Options{}, Setup)
 		site, page := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(t, env), Name: "home"}, Page: "hello"}, &corev1.ConfigMap{}
 		suite.Must(t, c.Create(t.Context(), site))
 		suite.Eventually(t, "the page exists", func() bool { return c.Get(t.Context(), client.ObjectKeyFromObject(site), page) == nil })
 
-		suite.Must(t, c.Delete(t.Context(), site))
-		suite.Must(t, env.WaitForDeletion(t.Context(), page))
+		suite.Must(t, env.DeleteAndWait(t.Context(), site))
 		if denials, err := env.Denials(); err != nil || len(denials) > 0 {
 			t.Errorf("got the denials %v, %v", denials, err)
 		}
@@ -44,7 +43,7 @@ func TestWebsite(t *testing.T) {
 	t.Run("a role that lacks watch is named", func(t *testing.T) {
 		cfg, err := env.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "operators", Name: "forgetful"}, "testdata/no-watch.yaml")
 		suite.Must(t, err)
-		suite.RunOperator(t, cfg, env.Scheme, Setup)
+		kcmtest.Manager(t, env, cfg, ctrl.Options{}, Setup)
 		want := kcmenv.Denial{User: "system:serviceaccount:operators:forgetful", Verb: "watch", Resource: "configmaps"}
 		suite.Eventually(t, "the missing verb is named", func() bool {
 			denials, err := env.Denials()
@@ -55,7 +54,7 @@ func TestWebsite(t *testing.T) {
 	})
 
 	t.Run("the reconciler lets a foreground delete finish", func(t *testing.T) {
-		if recreatesChildren(t, env, c, Reconciler{c}) {
+		if recreatesChildren(t, env, Reconciler{c}) {
 			t.Error("it re-created the page of a site that is being deleted")
 		}
 	})
@@ -68,7 +67,7 @@ func TestWebsite(t *testing.T) {
 			}
 			return ctrl.Result{}, Reconciler{c}.publish(ctx, &site)
 		})
-		if !recreatesChildren(t, env, c, faulty) {
+		if !recreatesChildren(t, env, faulty) {
 			t.Error("the bug went unnoticed")
 		}
 	})
@@ -76,13 +75,15 @@ func TestWebsite(t *testing.T) {
 
 // recreatesChildren reconciles a site in the middle of a foreground delete.
 // Plain envtest never gets there, because nothing removes the page.
-func recreatesChildren(t *testing.T, env *kcmenv.Environment, c client.WithWatch, reconciler reconcile.Reconciler) bool {
+func recreatesChildren(t *testing.T, env *kcmenv.Environment, reconciler reconcile.Reconciler) bool {
+	c, err := client.NewWithWatch(env.Config, client.Options{Scheme: env.Scheme})
+	suite.Must(t, err)
 	ctx, ns := t.Context(), kcmtest.Namespace(t, env)
 	// A finalizer keeps the site in that state for as long as the check needs.
 	site, page := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: ns, Name: "home", Finalizers: []string{"example.com/hold"}}}, &corev1.ConfigMap{}
 	suite.Must(t, c.Create(ctx, site))
 	request := ctrl.Request{NamespacedName: client.ObjectKeyFromObject(site)}
-	_, err := reconciler.Reconcile(ctx, request)
+	_, err = reconciler.Reconcile(ctx, request)
 	suite.Must(t, err)
 	suite.Must(t, c.Get(ctx, request.NamespacedName, page))
 	// Once an object with a missing owner has gone, the collector has seen the page too.

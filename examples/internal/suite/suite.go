@@ -9,11 +9,6 @@ import (
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/wait"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
-	"k8s.io/client-go/rest"
-	"k8s.io/utils/ptr"
-	ctrl "sigs.k8s.io/controller-runtime"
-	"sigs.k8s.io/controller-runtime/pkg/config"
-	"sigs.k8s.io/controller-runtime/pkg/metrics/server"
 )
 
 // Must fails the test at once on an error.
@@ -38,22 +33,4 @@ func Scheme(t *testing.T, add func(*runtime.Scheme)) *runtime.Scheme {
 	Must(t, clientgoscheme.AddToScheme(scheme))
 	add(scheme)
 	return scheme
-}
-
-// RunOperator runs a real manager until the test's cleanup.
-func RunOperator(t *testing.T, cfg *rest.Config, scheme *runtime.Scheme, setup func(ctrl.Manager) error) {
-	t.Helper()
-	manager, err := ctrl.NewManager(cfg, ctrl.Options{
-		Scheme: scheme, Metrics: server.Options{BindAddress: "0"}, Controller: config.Controller{SkipNameValidation: ptr.To(true)},
-	})
-	Must(t, err)
-	Must(t, setup(manager))
-	// Not t.Context, which ends before the cleanups that may still need the operator.
-	ctx, stop := context.WithCancel(context.Background())
-	stopped := make(chan error)
-	go func() { stopped <- manager.Start(ctx) }()
-	t.Cleanup(func() {
-		stop()
-		Must(t, <-stopped)
-	})
 }
