@@ -37,6 +37,9 @@ linters:
     rules:
       # Not anchored, since a cached result may carry the path of another clone.
       - {path: (_test\.go|cmd/kcmenv/|internal/testkit/), linters: [forbidigo]}
+      # That suite is a module of its own, written the way that Ginkgo's users write.
+      - {path: testdata/ginkgo/, linters: [depguard]}
+      - {path: testdata/ginkgo/, text: dot-imports, linters: [revive]}
       # A drop-in has to honour envtest's deprecated fields.
       - {text: 'SA1019: .*\.(Args|SecurePort) is deprecated', linters: [staticcheck]}
 formatters:

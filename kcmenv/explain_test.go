@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -117,6 +118,78 @@ func TestExplainsDependents(t *testing.T) {
 	c.Release(first)
 	wantStuck(t, env, owner, "ConfigMap "+ns+"/second, which was re-created after the deletion began")
 	c.Release(second)
+}
+
+func TestALongChainEndsAtItsCause(t *testing.T) {
+	env, c, ns := stock.use(t)
+	chain := []client.Object{c.Add(kit.ConfigMap(ns, "link-0"))}
+	for i := range 39 {
+		chain = append(chain, c.Add(kit.ConfigMap(ns, fmt.Sprint("link-", i+1)), chain[i]))
+	}
+	last := c.Add(kit.Held(kit.ConfigMap(ns, "last")), chain[39])
+	wantLines := func(object client.Object, end string) {
+		t.Helper()
+		lines := strings.Split(env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), object).Error(), "\n")
+		// Of the 40 links, two are shown at each end.
+		if len(lines) != 7 || lines[3] != "  and so on, through 36 more objects" || !strings.Contains(lines[6], end) {
+			t.Errorf("got:\n%s", strings.Join(lines, "\n"))
+		}
+	}
+	wantLines(last, "/link-0: nobody has deleted it")
+	c.Cascade(ns)
+	c.Remove(chain[0], foreground)
+	c.AwaitTerminating(last)
+	wantLines(chain[0], `/last: finalizer "example.com/cleanup" remains`)
+	c.Release(last)
+}
+
+func TestWhatIsLeftOutOfAnExplanationIsCounted(t *testing.T) {
+	env, c, ns := stock.use(t)
+	owner := c.Add(kit.ConfigMap(ns, "owner"))
+	var held []client.Object
+	for i := range 20 {
+		held = append(held, c.Add(kit.Held(kit.ConfigMap(ns, fmt.Sprint("held-", i))), c.Add(kit.ConfigMap(ns, fmt.Sprint("child-", i)), owner)))
+	}
+	c.Cascade(ns)
+	c.Remove(owner, foreground)
+	c.AwaitTerminating(held...)
+	// A branch takes three lines, so ten are shown, and ten of two objects each are not.
+	wantStuck(t, env, owner, "is its controller running?\n  and 20 more objects")
+	for _, object := range held {
+		c.Release(object)
+	}
+}
+
+func TestACycleOfOwnersIsACause(t *testing.T) {
+	env, c, ns := stock.use(t)
+	first := c.Add(kit.ConfigMap(ns, "first"))
+	first.SetOwnerReferences([]metav1.OwnerReference{c.Reference(c.Add(kit.ConfigMap(ns, "second"), first))})
+	kit.Must(t, c.Update(t.Context(), first))
+	wantStuck(t, env, first, "they own each other in a cycle")
+}
+
+func TestAStuckFinalizerComesWithTheDenialsThatBearOnIt(t *testing.T) {
+	// Its own cluster, because a refusal across the cluster bears on every test's objects.
+	t.Parallel()
+	env := &kcmenv.Environment{CRDs: testCRDs()}
+	c, ns := start(t, env), "default"
+	widget, other := c.Add(kit.Held(kit.Custom("Widget", ns, "cart"))), c.Add(kit.Held(kit.Custom("Widget", ns, "other")))
+	controller := kit.NewClient(t, operator(t, env, ns, grant(t, "role", `{apiGroups: ["*"], resources: [widgets], verbs: [get]}`)))
+	bystander := kit.NewClient(t, operator(t, env, "elsewhere"))
+	kit.WantError(t, controller.List(t.Context(), &corev1.PodList{}), "forbidden")
+	controller.WantPresent(widget)
+	c.Remove(widget)
+	kit.WantError(t, bystander.List(t.Context(), &corev1.NodeList{}), "forbidden")
+	kit.WantError(t, controller.Update(t.Context(), other), "forbidden")
+	wantStuck(t, env, widget, "is its controller running?")
+
+	kit.WantError(t, controller.Delete(t.Context(), kit.ConfigMap(ns, "leftover")), "forbidden")
+	kit.WantError(t, controller.Update(t.Context(), widget), "forbidden")
+	explanation := env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), widget).Error()
+	kit.WantText(t, explanation, `operator may not update widgets "cart"`, `operator may not delete configmaps "leftover"`, `verbs: ["update"]`)
+	if strings.Count(explanation, "may not") != 2 || strings.Contains(explanation, "running?") {
+		t.Errorf("want those two denials, and no doubt that the controller runs:\n%s", explanation)
+	}
 }
 
 func TestExplainsOwners(t *testing.T) {

@@ -5,20 +5,44 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
+	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	logf "sigs.k8s.io/controller-runtime/pkg/log"
+	"sigs.k8s.io/controller-runtime/pkg/manager"
+
+	"github.com/go-logr/logr"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
-func TestMain(m *testing.M) { kit.Main(m, nil) }
+func TestMain(m *testing.M) {
+	logf.SetLogger(logr.Discard())
+	kit.Main(m, shared.Stop)
+}
+
+// shared has the workload controllers, and a webhook for ConfigMaps with the label "checked".
+var (
+	shared = &kcmenv.Environment{
+		ControllerManager:     kcmenv.ControllerManager{Controllers: []string{"+workloads"}},
+		WebhookInstallOptions: kcmenv.WebhookInstallOptions{ValidatingWebhooks: []*admissionv1.ValidatingWebhookConfiguration{checkingWebhook()}},
+	}
+	startShared = sync.OnceValues(shared.Start)
+)
+
+func useShared(t *testing.T) kit.Client {
+	config, err := startShared()
+	kit.Must(t, err)
+	return kit.NewClient(t, config)
+}
 
 // A usersTest is a T whose failure is an outcome to check.
 type usersTest struct {
@@ -63,7 +87,10 @@ func TestMisuseFailsTheTest(t *testing.T) {
 	kcmtest.Start(&u, nil)
 	kcmtest.Start(&u, &kcmenv.Environment{ControllerManager: kcmenv.ControllerManager{Controllers: []string{"gcc"}}})
 	kcmtest.Namespace(&u, &kcmenv.Environment{})
-	kit.WantText(t, u.output.String(), "is nil", `unknown controller "gcc"`, "not running")
+	kcmtest.ReportOnFailure(&u, nil)
+	kcmtest.Client(&u, &kcmenv.Environment{})
+	kcmtest.Manager(&u, nil, nil, manager.Options{}, nil)
+	kit.WantText(t, u.output.String(), "is nil", `unknown controller "gcc"`, "Namespace: the environment is not running", "ReportOnFailure: ", "Client: ", "Manager: ")
 }
 
 func TestHelpers(t *testing.T) {
@@ -124,7 +151,7 @@ func TestHelpers(t *testing.T) {
 		c.Cascade("default")
 		suite.failed = true
 		suite.end()
-		kit.WantText(t, suite.output.String(), "powerless may not list pods", "garbage collector: configmaps default/child-of-owner-", "the end of etcd's log")
+		kit.WantText(t, suite.output.String(), "powerless may not list pods", "garbage collector: configmaps default/child-of-owner-")
 		kit.WantError(t, env.Reset(t.Context()), "not running")
 	})
 }

@@ -1,0 +1,203 @@
+package kcmtest_test
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+	"time"
+
+	appsv1 "k8s.io/api/apps/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
+	"github.com/kcmenv/envtest-kcm/kcmenv"
+	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
+)
+
+// fail ends a test as a failure, and returns what it printed.
+func (u *usersTest) fail() string {
+	u.failed = true
+	u.end()
+	return u.output.String()
+}
+
+func wantNone(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		if strings.Contains(text, part) {
+			t.Errorf("%q should not be in:\n%s", part, text)
+		}
+	}
+}
+
+func wantOnceInOrder(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for i, part := range parts {
+		if strings.Count(text, part) != 1 || i > 0 && strings.Index(text, part) < strings.Index(text, parts[i-1]) {
+			t.Fatalf("want %q once, and in the order %q, in:\n%s", part, parts, text)
+		}
+	}
+}
+
+func addPendingPods(t *testing.T, c kit.Client, ns string, count int) {
+	labels := map[string]string{"app": "web"}
+	c.Add(&appsv1.Deployment{ObjectMeta: kit.Meta(ns, "web"), Spec: appsv1.DeploymentSpec{
+		Replicas: ptr.To(int32(count)), Selector: &metav1.LabelSelector{MatchLabels: labels},
+		Template: corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "c", Image: "none"}}}},
+	}})
+	kit.Eventually(t, func() error {
+		var pods corev1.PodList
+		return errors.Join(c.List(t.Context(), &pods, client.InNamespace(ns)), kit.Unless(len(pods.Items) == count, "the pods are not there yet"))
+	})
+}
+
+// makeTrouble has count of everything happen in a namespace, and returns a function that frees what is stuck.
+func makeTrouble(t *testing.T, c kit.Client, ns string, count int) (free func()) {
+	account, err := shared.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: ns, Name: "powerless"})
+	kit.Must(t, err)
+	powerless, owner := kit.NewClient(t, account), c.Add(kit.ConfigMap(ns, "owner"))
+	var held, fixtures []client.Object
+	for i := range count {
+		name := fmt.Sprint("-", i)
+		kit.WantError(t, powerless.Delete(t.Context(), &corev1.Secret{ObjectMeta: kit.Meta(ns, "secret"+name)}), "forbidden")
+		fixture := kit.ConfigMap(ns, "fixture"+name)
+		fixture.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: "invented", UID: "1234"}}
+		fixtures, held = append(fixtures, c.Add(fixture)), append(held, c.Add(kit.Held(kit.ConfigMap(ns, "held"+name))))
+		c.Remove(held[i])
+		c.Add(kit.ConfigMap(ns, "child"+name), owner)
+		c.Add(&corev1.Event{
+			ObjectMeta: kit.Meta(ns, "event"+name), Type: corev1.EventTypeWarning, Reason: "Wobbly", Message: "it wobbles",
+			InvolvedObject: corev1.ObjectReference{Kind: "Widget", Namespace: ns, Name: "widget" + name},
+		})
+	}
+	addPendingPods(t, c, ns, count)
+	kit.Must(t, errors.Join(shared.DeleteAndWait(t.Context(), owner), shared.WaitForDeletion(t.Context(), fixtures...)))
+	return func() {
+		for _, object := range held {
+			c.Release(object)
+		}
+	}
+}
+
+func TestAReportHasWhatHappenedDuringItsTestAndNothingElse(t *testing.T) {
+	c := useShared(t)
+	c.Add(kit.Namespace("earlier"))
+	c.Add(kit.Namespace("by-hand"))
+	defer makeTrouble(t, c, "earlier", 1)()
+
+	failing, sibling := &usersTest{name: "Test/failing"}, &usersTest{name: "Test/sibling"}
+	kcmtest.ReportOnFailure(failing, shared)
+	kcmtest.ReportOnFailure(sibling, shared)
+	freeSibling := makeTrouble(t, c, kcmtest.Namespace(sibling, shared), 1)
+	defer makeTrouble(t, c, "by-hand", 1)()
+
+	report := failing.fail()
+	wantOnceInOrder(t, report,
+		"by-hand/fixture-0", "create a real owner", `powerless may not delete secrets "secret-0"`, `by-hand/held-0: finalizer "example.com/cleanup" remains`,
+		"Pending", "Deployment by-hand/web: 0 of 1 replicas are ready", "Widget by-hand/widget-0: Wobbly: it wobbles", "by-hand/child-0: deleted: owner ConfigMap owner")
+	wantNone(t, report, "earlier", "sibling", "etcd", "kube-apiserver")
+
+	freeSibling()
+	if sibling.end(); sibling.output.Len() > 0 {
+		t.Errorf("a test that passed printed:\n%s", &sibling.output)
+	}
+}
+
+func TestAReportIsShortHoweverMuchHappened(t *testing.T) {
+	c, u := useShared(t), &usersTest{name: "crowded"}
+	kcmtest.ReportOnFailure(u, shared)
+	c.Add(kit.Namespace("crowded"))
+	defer makeTrouble(t, c, "crowded", 30)()
+	report := u.fail()
+	kit.WantText(t, report, "never existed", "may not delete", "is its controller running?\n  and 24 more objects", "and 29 more: Pending", "Wobbly", "deleted: owner")
+	if lines := strings.Count(report, "\n"); lines >= 40 {
+		t.Errorf("the report has %d lines:\n%s", lines, report)
+	}
+}
+
+func TestNothingIsPrintedTwice(t *testing.T) {
+	c := useShared(t)
+	account, err := shared.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "default", Name: "blind"})
+	kit.Must(t, err)
+	parent := &usersTest{name: "Twice"}
+	kcmtest.ReportOnFailure(parent, shared)
+	// The second round shows that a later test is told again.
+	for _, name := range []string{"Twice/first", "Twice/second"} {
+		u := &usersTest{name: name}
+		kcmtest.ReportOnFailure(u, shared)
+		ns, empty := kcmtest.Namespace(u, shared), kcmtest.Namespace(u, shared)
+		free := makeTrouble(t, c, ns, 1)
+		kit.WantError(t, kit.NewClient(t, account).List(t.Context(), &corev1.NodeList{}), "forbidden")
+		u.deadline = time.Now().Add(10 * time.Second)
+		output := u.fail()
+		wantOnceInOrder(t, output, "blind may not list nodes", "never existed", "may not delete secrets", "held-0: finalizer", "Pending", "Wobbly", "child-0: deleted", "is still terminating")
+		wantNone(t, output, "namespace "+empty+" is being deleted")
+		free()
+	}
+	if output := parent.fail(); output != "" {
+		t.Errorf("the parent repeats:\n%s", output)
+	}
+}
+
+func TestTheLastNotFoundComesFirstWithItsHint(t *testing.T) {
+	c, u := useShared(t), &usersTest{name: "hasty"}
+	ns := kcmtest.Namespace(u, shared)
+	addPendingPods(t, c, ns, 1)
+	owner := c.Add(kit.ConfigMap(ns, "owner"))
+	c.Remove(owner, metav1.DeletePropagationForeground)
+	c.AwaitGone(owner)
+	wantOnceInOrder(t, u.fail(), "Why requests got NotFound", ns+"/owner: finalizer removed", "PauseGC", "Pending")
+}
+
+func TestAReportOnAnExistingClusterKeepsToTheTestsNamespaces(t *testing.T) {
+	c, u := useShared(t), &usersTest{name: "guest"}
+	env := &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: shared.Config}
+	kcmtest.Start(t, env)
+	ns := kcmtest.Namespace(t, env)
+	u.name = t.Name() + "/guest"
+	kcmtest.ReportOnFailure(u, env)
+	c.Add(kit.Namespace("other-team"))
+	addPendingPods(t, c, "other-team", 1)
+	addPendingPods(t, c, ns, 1)
+	report := u.fail()
+	kit.WantText(t, report, "Pod "+ns+"/web-", "Pending")
+	wantNone(t, report, "other-team")
+}
+
+func TestProcessLogsAppearWhereTheyBearOnTheFailure(t *testing.T) {
+	suite, env := &usersTest{name: "suite"}, &kcmenv.Environment{ControllerManager: kcmenv.ControllerManager{Controllers: []string{"+workloads"}}}
+	c := kit.NewClient(t, kcmtest.Start(suite, env))
+	defer suite.end()
+
+	// PodSecurity refuses the pods, which only the controller's log and its Event tell.
+	u := &usersTest{name: "refused"}
+	kcmtest.ReportOnFailure(u, env)
+	namespace := kit.Namespace("strict")
+	namespace.Labels = map[string]string{"pod-security.kubernetes.io/enforce": "restricted"}
+	c.Add(namespace)
+	addPendingPods(t, c, "strict", 0)
+	web := &appsv1.Deployment{ObjectMeta: kit.Meta("strict", "web")}
+	kit.Must(t, c.Patch(t.Context(), web, client.RawPatch(types.MergePatchType, []byte(`{"spec":{"replicas":1}}`))))
+	kit.Eventually(t, func() error {
+		return kit.Unless(c.Exists(web) && strings.Contains(fmt.Sprint(web.Status.Conditions), "PodSecurity"), "the pod has not been refused yet")
+	})
+	report := u.fail()
+	kit.WantText(t, report, "ReplicaFailure is True", "\n  kube-controller-manager: E")
+	wantNone(t, report, "etcd")
+
+	u = &usersTest{name: "bereft"}
+	kcmtest.ReportOnFailure(u, env)
+	for pid := range kit.Processes(t, filepath.Dir(env.ControlPlane.APIServer.CertDir), "--controllers=garbage-collector") {
+		collector, err := os.FindProcess(pid)
+		kit.Must(t, errors.Join(err, collector.Kill()))
+	}
+	kit.Eventually(t, func() error { return kit.Lacks(fmt.Sprint(env.ControllerManager.ResumeGC(t.Context())), "exited") })
+	wantOnceInOrder(t, u.fail(), "What broke in the cluster", "kube-controller-manager-gc exited (signal: killed)")
+}
