@@ -176,10 +176,12 @@ func TestASuccessorOfTheSameName(t *testing.T) {
 	kit.WantError(t, raceToNotFound(t, c, child), "not found")
 	wantLogged(t, 1, "default/of-the-reused", string(owner.GetUID()), "a successor of the same name", "DeleteAndWait")
 
-	// A test that waits before it reuses the name is told nothing.
-	c.Add(kit.ConfigMap("default", "of-the-successor"), successor)
+	// A test that waits before it reuses the name is told nothing, unless it then asks for the old child.
+	child = c.Add(kit.ConfigMap("default", "of-the-successor"), successor)
 	kit.Must(t, env.DeleteAndWait(t.Context(), successor))
+	wantLogged(t, 1, "default/of-the-successor", "garbage collector: deleted")
 	c.Add(kit.ConfigMap("default", "reused"))
-	kit.Must(t, env.Stop())
-	wantLogged(t, 1, "default/of-the-successor")
+	c.WantGone(child)
+	wantLogged(t, 0, "default/of-the-successor", `"cure"`)
+	wantLogged(t, 1, "default/of-the-successor", "NotFound", `"if unexpected"="a successor of the same name`)
 }

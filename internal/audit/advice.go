@@ -50,7 +50,7 @@ func (r *Record) noteWrite(ref objectRef, created bool) {
 }
 
 // explain logs why a request missed its object, if a controller is the reason.
-func (r *Record) explain(m miss) {
+func (r *Record) explain(m miss, history *history) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	action, found := r.removals.get(m.ref)
@@ -68,6 +68,7 @@ func (r *Record) explain(m miss) {
 	if !m.notFound {
 		return
 	}
+	_, action.ownerReplaced = history.successor(action.owner)
 	polling := time.Since(action.Missed) < pollGap
 	if action.Missed = time.Now(); told || polling || !r.adviceBudget.Allow() {
 		return
@@ -82,12 +83,14 @@ func (r *Record) explain(m miss) {
 	r.logger.Info(fmt.Sprintf("NotFound, because %s has %s", action.actorPhrase(), did), details...)
 }
 
-// Hint is for a test that wanted to find the object in the middle of a foreground
-// delete, or is "". Nothing tells such a test from one that waits for the object to go.
+// Hint is for a test that expected to find the object, or is "". It is no accusation,
+// because nothing tells such a test from one that waits for the object to go or to come back.
 func (a Action) Hint() string {
 	switch {
 	case a.Actor == collectorActor && a.Verb == FinalizerRemoved:
 		return waitInstead + "; " + halfDeleted
+	case a.ownerReplaced:
+		return "a successor of the same name does not inherit the old owner's dependents; " + waitBeforeReuse
 	case a.foreground:
 		return halfDeleted
 	default:

@@ -32,8 +32,9 @@ func (h Habit) String() string { return h.About.Object() + ": " + h.Cause }
 const (
 	withoutControllers = "KCM_CONTROLLERS=none turns the collector off, as in plain envtest"
 	// halfDeleted is the cure for a test that looks at an object which the collector is quicker to remove.
-	halfDeleted = "to look at it half-deleted, hold it with a finalizer of the test's, or call env.ControllerManager.PauseGC first"
-	waitInstead = "if a helper strips that finalizer, replace it with a wait, such as env.WaitForDeletion or env.DeleteAndWait"
+	halfDeleted     = "to look at it half-deleted, hold it with a finalizer of the test's, or call env.ControllerManager.PauseGC first"
+	waitBeforeReuse = "before reusing the name, delete the old owner with env.DeleteAndWait, or wait for its dependents with env.WaitForDeletion, which goes by UID"
+	waitInstead     = "if a helper strips that finalizer, replace it with a wait, such as env.WaitForDeletion or env.DeleteAndWait"
 )
 
 func collectorDid(action Action) string {
@@ -63,7 +64,7 @@ func reusedName(action Action, owner metav1.OwnerReference) Habit {
 	return Habit{
 		About: action, kind: habitReusedName,
 		Cause: fmt.Sprintf("the garbage collector deleted it, because %s was deleted, and a successor of the same name does not inherit it", describeOwner(owner)),
-		Cure:  "before reusing the name, delete the old owner with env.DeleteAndWait, or wait for its dependents with env.WaitForDeletion, which goes by UID",
+		Cure:  waitBeforeReuse,
 	}
 }
 

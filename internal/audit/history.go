@@ -82,3 +82,9 @@ func (h *history) mayHaveBeenDeleted(owner objectRef) bool {
 	}
 	return h.deleted.hasForgotten || h.unseen.Has(owner.groupResource())
 }
+
+// successor returns when the name of a deleted object was asked for again, if it was.
+func (h *history) successor(gone deletion) (at time.Time, exists bool) {
+	at, _ = h.created.get(gone.ref)
+	return at, at.After(gone.at)
+}

@@ -3,6 +3,7 @@ package audit
 import (
 	"context"
 	"fmt"
+	"maps"
 	"net/http"
 	"slices"
 	"time"
@@ -45,7 +46,7 @@ func (l *Log) explainMisses() {
 				return false
 			}
 		}
-		l.actions.record.explain(m)
+		l.actions.record.explain(m, l.history)
 		return true
 	})
 }
@@ -80,7 +81,7 @@ type explaining struct {
 func (t explaining) RoundTrip(request *http.Request) (*http.Response, error) {
 	response, err := t.next.RoundTrip(request)
 	if err == nil && isMissStatus(response.StatusCode) {
-		t.log.settle(request.Context())
+		t.log.syncUntil(request.Context(), func() bool { return len(t.log.misses) == 0 })
 	}
 	return response, err
 }
@@ -88,14 +89,27 @@ func (t explaining) RoundTrip(request *http.Request) (*http.Response, error) {
 // WrappedRoundTripper lets client-go reach the connections, to close them or to upgrade one.
 func (t explaining) WrappedRoundTripper() http.RoundTripper { return t.next }
 
-func (l *Log) settle(ctx context.Context) {
+// CatchUp is Sync that also waits for the controllers' requests that are under way.
+// An object that has been seen to go is then in the record.
+func (l *Log) CatchUp() {
+	var awaited []string
+	l.syncUntil(context.Background(), func() bool {
+		if awaited == nil {
+			awaited = slices.Collect(maps.Keys(l.removing))
+		}
+		return !slices.ContainsFunc(awaited, func(id string) bool { return l.removing[id] != objectRef{} })
+	})
+}
+
+// syncUntil calls done with l.mu held, and gives up after missPatience.
+func (l *Log) syncUntil(ctx context.Context, done func() bool) {
 	ctx, cancel := context.WithTimeout(ctx, missPatience)
 	defer cancel()
-	// The request's own outcome is all that its caller may hear of.
+	// Denials reports a log that cannot be read.
 	_ = kube.Poll(ctx, func() (bool, error) {
 		l.mu.Lock()
 		defer l.mu.Unlock()
 		err := l.sync()
-		return len(l.misses) == 0, err
+		return done(), err
 	})
 }

@@ -31,6 +31,7 @@ func (a *actions) addForOwners(e *event, action Action, owners []metav1.OwnerRef
 		_, waiting := a.foreground.get(owner.UID)
 		namespace, existed := a.locate(owner, action.Namespace, waiting)
 		gone, deleted := a.history.deleted.get(owner.UID)
+		reusedAt, reused := a.history.successor(gone)
 		switch {
 		case waiting:
 			state, action.foreground = "is being deleted in the foreground", true
@@ -39,9 +40,10 @@ func (a *actions) addForOwners(e *event, action Action, owners []metav1.OwnerRef
 			habits = append(habits, ownerElsewhere(action, owner, namespace))
 		case !existed:
 			habits = append(habits, inventedOwner(action, owner))
-		case deleted && action.Verb == Deleted && a.succeededBefore(gone, e.StageTimestamp):
+		case deleted && action.Verb == Deleted && reused && reusedAt.Before(e.StageTimestamp):
 			habits = append(habits, reusedName(action, owner))
 		case deleted && action.Verb == Deleted:
+			action.owner = gone
 			a.collected.put(gone.ref, collected{dependent: action, owner: owner, at: e.StageTimestamp})
 		}
 		reasons = append(reasons, fmt.Sprintf("%s %s", describeOwner(owner), state))
@@ -82,12 +84,6 @@ func (a *actions) locate(owner metav1.OwnerReference, expected string, waiting b
 		ref.Namespace = expected
 	}
 	return cmp.Or(found.Namespace, gone.ref.Namespace), found.Namespace != "" || deleted || a.history.mayHaveBeenDeleted(ref)
-}
-
-// succeededBefore reports whether an owner's name had been asked for again by a time.
-func (a *actions) succeededBefore(gone deletion, limit time.Time) bool {
-	at, _ := a.history.created.get(gone.ref)
-	return at.After(gone.at) && at.Before(limit)
 }
 
 // observeCreate catches a successor whose create began before an old dependent went, and ended after.

@@ -57,6 +57,9 @@ type Action struct {
 	uid types.UID
 	// foreground is set if its owner is waiting for it, and routine for the work of any other controller.
 	foreground, routine bool
+	// owner is the deletion that it went for. ownerReplaced is set once a miss has found that name taken again.
+	owner         deletion
+	ownerReplaced bool
 }
 
 func (a Action) ref() objectRef {

@@ -51,7 +51,9 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 
 // waited has what the controllers did during a wait logged before the wait returns.
 func (c *Cluster) waited(err error) error {
-	c.syncRecord()
+	if c.server.Audit != nil {
+		c.server.Audit.CatchUp()
+	}
 	if stuck := (explain.StuckError{}); errors.As(err, &stuck) && c.Existing() {
 		c.mu.Lock()
 		defer c.mu.Unlock()

@@ -75,7 +75,7 @@ func (r *Reporter) open(test Test, namespace string) Window {
 
 func (r *Reporter) syncRecord() {
 	if r.Audit != nil {
-		_ = r.Audit.Sync() // The report says if the log cannot be read.
+		r.Audit.CatchUp()
 	}
 }
 
