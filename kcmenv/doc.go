@@ -13,5 +13,5 @@
 // Binaries are looked for where envtest looks, and missing ones are fetched.
 // However the test process ends, it leaves no process or temporary file behind.
 // Whatever the controllers delete is logged, with the reason, through
-// controller-runtime's logger.
+// controller-runtime's logger. Package kcmtest adds a report for a test that fails.
 package kcmenv
