@@ -27,7 +27,8 @@ func (e *Environment) WaitForDeletion(ctx context.Context, objs ...client.Object
 // depth. It does not wait for a dependent that has another owner too, or for any
 // under the orphan policy. The default policy is background, also for a Job.
 //
-// An obj that is gone already is no error. The wait and its error are as in WaitForDeletion.
+// Call it in place of Delete, since a child that has gone no longer leads to its own
+// children. An obj that is gone already is no error. The wait and its error are as in WaitForDeletion.
 func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts ...client.DeleteOption) error {
 	c, err := e.running()
 	if err != nil {

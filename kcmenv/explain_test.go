@@ -173,6 +173,7 @@ func TestAStuckFinalizerComesWithTheDenialsThatBearOnIt(t *testing.T) {
 	t.Parallel()
 	env := &kcmenv.Environment{CRDs: testCRDs()}
 	c, ns := start(t, env), "default"
+	kit.WantError(t, kit.NewClient(t, operator(t, env, "earlier")).Get(t.Context(), client.ObjectKey{Namespace: ns, Name: "cart"}, kit.Custom("Widget", "", "")), "forbidden")
 	widget, other := c.Add(kit.Held(kit.Custom("Widget", ns, "cart"))), c.Add(kit.Held(kit.Custom("Widget", ns, "other")))
 	controller := kit.NewClient(t, operator(t, env, ns, grant(t, "role", `{apiGroups: ["*"], resources: [widgets], verbs: [get]}`)))
 	bystander := kit.NewClient(t, operator(t, env, "elsewhere"))

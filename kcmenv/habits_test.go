@@ -40,6 +40,7 @@ func raceToNotFound(t *testing.T, c kit.Client, object client.Object) (err error
 
 func TestNotFoundIsExplainedBeforeItReturns(t *testing.T) {
 	env, c, ns := stock.use(t)
+	quietPolls := 0
 	for i := range 50 {
 		owner := c.Add(kit.ConfigMap(ns, fmt.Sprint("owner-", i)))
 		child := c.Add(kit.ConfigMap(ns, fmt.Sprint("child-", i)), owner)
@@ -47,13 +48,23 @@ func TestNotFoundIsExplainedBeforeItReturns(t *testing.T) {
 		err := raceToNotFound(t, c, child)
 		wantLogged(t, 1, ns+"/"+child.GetName()+`"`, "NotFound, because the garbage collector has deleted", string(owner.GetUID()))
 
-		// A poll gets one explanation, and a client that kcmenv has not wrapped gets the same error.
+		// A poll gets only a few explanations, and a client that kcmenv has not wrapped gets the same error.
 		plain, _ := clientcmd.RESTConfigFromKubeConfig(env.KubeConfig)
 		if want := raceToNotFound(t, kit.NewClient(t, plain), child); !reflect.DeepEqual(err, want) || !apierrors.IsNotFound(err) {
 			t.Fatalf("got the error %#v, want %#v", err, want)
 		}
-		c.WantGone(child, owner)
-		wantLogged(t, 1, ns+"/"+child.GetName()+`"`, "NotFound")
+		for range 5 {
+			c.WantGone(child, owner)
+		}
+		// A test that begins meanwhile, on the same cluster, starts the count again.
+		if lines := logged.Lines(ns+"/"+child.GetName()+`"`, "NotFound"); len(lines) < 3 {
+			t.Errorf("got %q, want the first three misses explained", lines)
+		} else if len(lines) == 3 {
+			quietPolls++
+		}
+	}
+	if quietPolls == 0 {
+		t.Error("every miss of a poll was logged")
 	}
 
 	// What the test has deleted itself needs no explanation, even under a name that was once collected.
@@ -184,4 +195,15 @@ func TestASuccessorOfTheSameName(t *testing.T) {
 	c.WantGone(child)
 	wantLogged(t, 0, "default/of-the-successor", `"cure"`)
 	wantLogged(t, 1, "default/of-the-successor", "NotFound", `"if unexpected"="a successor of the same name`)
+
+	// An operator that puts back what a test has deleted is not at fault for the pods of the old one.
+	web := c.Add(kit.ConfigMap("default", "self-healing"))
+	pod := kit.BoundPod("default", "")
+	pod.GenerateName, pod.Spec.NodeName = "of-the-self-healing-", ""
+	c.Add(pod, web)
+	kit.Must(t, env.ControllerManager.PauseGC())
+	c.Remove(web)
+	c.Add(kit.ConfigMap("default", "self-healing"))
+	kit.Must(t, errors.Join(env.ControllerManager.ResumeGC(t.Context()), env.WaitForDeletion(t.Context(), pod)))
+	wantLogged(t, 1, pod.Name)
 }

@@ -146,6 +146,8 @@ func TestWebhooksServedAndThenDead(t *testing.T) {
 		list.SetGroupVersionKind(schema.GroupVersionKind{Group: kit.Group, Version: "v2", Kind: "ConvertedList"})
 		return kit.Lacks(fmt.Sprint(c.List(kit.Within(t, time.Second), list, client.Limit(100))), "conversion webhook")
 	})
+	kit.Must(t, env.DeleteAndWait(t.Context(), c.Add(kit.ConfigMap("converted", "unrelated"))))
+	logged.AwaitLine(t, "DeleteAndWait cannot see", crd)
 	c.Remove(namespace)
 	wantStuck(t, env, namespace, "CustomResourceDefinition "+crd+": its conversion webhook at https://"+address)
 

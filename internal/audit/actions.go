@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -61,8 +62,16 @@ func newAction(actor, verb string, ref objectRef, reason string) Action {
 	return Action{Actor: actor, Verb: verb, Resource: ref.groupResource(), Namespace: ref.Namespace, Name: ref.Name, Reason: reason}
 }
 
-func (a *actions) add(actor, verb string, ref objectRef, reason string) {
-	a.record.Add(newAction(actor, verb, ref, reason))
+func (a *actions) addForNamespace(verb string, ref objectRef, reason string) {
+	action := newAction(namespaceActor, verb, ref, reason)
+	action.asked, _ = a.history.namespaceDeleted.get(cmp.Or(ref.Namespace, ref.Name))
+	a.addWithHistory(action)
+}
+
+func (a *actions) addWithHistory(action Action) {
+	_, hadStatus := a.history.statusWritten.get(action.ref())
+	action.WasPending = action.Resource.Resource == "pods" && action.Verb == Deleted && !hadStatus
+	a.record.Add(action)
 }
 
 func (a *actions) observeCollector(e *event) {
@@ -135,7 +144,7 @@ func (a *actions) observeOtherController(e *event) {
 		return
 	}
 	action.routine = true
-	a.record.Add(action)
+	a.addWithHistory(action)
 }
 
 func (a *actions) observeNamespaceController(e *event) {
@@ -151,15 +160,15 @@ func (a *actions) observeNamespaceController(e *event) {
 		delete(a.swept, ref.Name)
 	case ref.Subresource == "finalize":
 		delete(a.swept, ref.Name)
-		a.add(namespaceActor, FinalizerRemoved, ref, NamespaceEmpty)
+		a.addForNamespace(FinalizerRemoved, ref, NamespaceEmpty)
 	case e.Verb == "delete":
-		a.add(namespaceActor, Deleted, ref, NamespaceDeleted(ref.Namespace))
+		a.addForNamespace(Deleted, ref, NamespaceDeleted(ref.Namespace))
 	case e.Verb == "deletecollection":
 		a.swept[ref.Namespace] = time.Now()
 		for _, item := range e.response().Items {
 			// Each pass deletes again whatever a finalizer holds.
 			if ref.Name = item.Metadata.Name; item.Metadata.DeletionTimestamp == "" {
-				a.add(namespaceActor, Deleted, ref, NamespaceDeleted(ref.Namespace))
+				a.addForNamespace(Deleted, ref, NamespaceDeleted(ref.Namespace))
 			}
 		}
 	}

@@ -9,8 +9,10 @@ import (
 
 const (
 	keptHabits = 1000
-	// pollGap is longer than the pause between a test's polls, which get one explanation together.
-	pollGap = 2 * time.Second
+	// A poll cannot be told from a row of quick tests that miss the same object. So the
+	// first few misses are explained, and then one after each pause.
+	explanationsInARow = 3
+	explanationPause   = 5 * time.Second
 )
 
 type habitKey struct {
@@ -39,6 +41,13 @@ func (r *Record) tell(habit Habit) bool {
 	return true
 }
 
+// BeginTest has the next miss of each object explained again.
+func (r *Record) BeginTest() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.testBegan = time.Now()
+}
+
 // noteWrite forgets a removal that no longer accounts for the object's going: the name
 // has a new object, or the object has outlived the removal of its finalizer.
 func (r *Record) noteWrite(ref objectRef, created bool) {
@@ -61,7 +70,7 @@ func (r *Record) explain(m miss, history *history) {
 	told := false
 	switch {
 	case byCollector && stripped && (m.verb == "update" || m.verb == "patch"):
-		told = r.tell(lateStrip(*action))
+		told = r.tell(lateStrip(*action, m.notFound))
 	case byCollector && !stripped && m.verb == "delete" && m.notFound:
 		told = r.tell(lateDelete(*action))
 	}
@@ -69,8 +78,14 @@ func (r *Record) explain(m miss, history *history) {
 		return
 	}
 	_, action.ownerReplaced = history.successor(action.owner)
-	polling := time.Since(action.Missed) < pollGap
-	if action.Missed = time.Now(); told || polling || !r.adviceBudget.Allow() {
+	if action.Missed.Before(r.testBegan) {
+		action.explanations = 0
+	}
+	action.Missed = time.Now()
+	if action.explanations >= explanationsInARow && time.Since(action.explained) < explanationPause {
+		return
+	}
+	if action.explained, action.explanations = action.Missed, action.explanations+1; told || !r.adviceBudget.Allow() {
 		return
 	}
 	did, details := "deleted this object", []string{"object", action.Object(), "reason", action.Reason}
@@ -89,6 +104,8 @@ func (a Action) Hint() string {
 	switch {
 	case a.Actor == collectorActor && a.Verb == FinalizerRemoved:
 		return waitInstead + "; " + halfDeleted
+	case a.invented:
+		return "that UID was made up; give it an owner that the test has created"
 	case a.ownerReplaced:
 		return "a successor of the same name does not inherit the old owner's dependents; " + waitBeforeReuse
 	case a.foreground:
@@ -96,6 +113,14 @@ func (a Action) Hint() string {
 	default:
 		return ""
 	}
+}
+
+// HintAfterFailure is Hint for a test that is known to have failed, which deserves one in every case.
+func (a Action) HintAfterFailure() string {
+	if a.Hint() == "" && a.Actor == collectorActor {
+		return lateDelete(a).Cure
+	}
+	return a.Hint()
 }
 
 func (a Action) actorPhrase() string {

@@ -42,11 +42,14 @@ func (d Denial) String() string {
 		user, verb, target, scope, role, d.Group, resource, d.Verb)
 }
 
+const persistentRefusals = 3
+
 // denials is what RBAC has refused.
 type denials struct {
 	all []Denial
 	// last is when each was last refused.
-	last map[Denial]time.Time
+	last  map[Denial]time.Time
+	count map[Denial]int
 	// tending holds the kinds that each user reads or changes, as their controller would.
 	tending sets.Set[tender]
 }
@@ -56,14 +59,16 @@ type tender struct {
 	resource schema.GroupResource
 }
 
-func newDenials() denials { return denials{last: map[Denial]time.Time{}, tending: sets.New[tender]()} }
+func newDenials() denials {
+	return denials{last: map[Denial]time.Time{}, count: map[Denial]int{}, tending: sets.New[tender]()}
+}
 
 func (d *denials) observe(e *event) {
 	if e.succeeded() && e.Verb != "create" && !e.deletes() {
 		d.tending.Insert(tender{user: e.user(), resource: e.ObjectRef.groupResource()})
 	}
 	for _, denial := range denialsOf(e) {
-		if _, known := d.last[denial]; !known {
+		if d.count[denial]++; d.count[denial] == 1 {
 			d.all = append(d.all, denial)
 		}
 		d.last[denial] = e.StageTimestamp
@@ -72,10 +77,12 @@ func (d *denials) observe(e *event) {
 
 // bearsOn accepts a refusal to see or change the object itself. It also accepts any
 // refusal since its deletion to a user who tends its kind, which may be part of the clean-up.
-func (d *denials) bearsOn(denial Denial, o kube.Object, deleted time.Time) bool {
+func (d *denials) bearsOn(denial Denial, o kube.Object, created, deleted time.Time) bool {
 	resource := o.Kind.GroupResource()
 	if (schema.GroupResource{Group: denial.Group, Resource: denial.Resource}) == resource && denial.Verb != "create" && denial.Verb != "delete" {
-		return (denial.Namespace == "" || denial.Namespace == o.Namespace || !o.Kind.Namespaced) && (denial.Name == "" || denial.Name == o.Name)
+		// An informer that is refused tries again, but can pause for longer than the object has existed.
+		current := !d.last[denial].Before(created) || d.count[denial] >= persistentRefusals
+		return current && (denial.Namespace == "" || denial.Namespace == o.Namespace || !o.Kind.Namespaced) && (denial.Name == "" || denial.Name == o.Name)
 	}
 	return d.tending.Has(tender{user: denial.User, resource: resource}) && !d.last[denial].Before(deleted)
 }

@@ -83,6 +83,10 @@ func (e *event) byControlPlane() bool {
 
 type objectRef struct{ APIGroup, Resource, Subresource, Namespace, Name string }
 
+func refOf(o kube.Object) objectRef {
+	return objectRef{APIGroup: o.Kind.Group, Resource: o.Kind.Resource, Namespace: o.Namespace, Name: o.Name}
+}
+
 func (r objectRef) groupResource() schema.GroupResource {
 	return schema.GroupResource{Group: r.APIGroup, Resource: r.Resource}
 }

@@ -12,6 +12,8 @@ type Habit struct {
 	// About is what the collector did.
 	About       Action
 	Cause, Cure string
+	// OftenHarmless is set where the request may well have expected to fail, as in a tear-down or an operator's retry.
+	OftenHarmless bool
 
 	kind habitKind
 	at   time.Time
@@ -70,15 +72,15 @@ func reusedName(action Action, owner metav1.OwnerReference) Habit {
 
 func lateDelete(action Action) Habit {
 	return Habit{
-		About: action, kind: habitLateDelete,
+		About: action, kind: habitLateDelete, OftenHarmless: true,
 		Cause: "a delete got NotFound, because the garbage collector had already deleted it: " + action.Reason,
-		Cure:  "do not delete dependents by hand; wait for them with env.WaitForDeletion or env.DeleteAndWait, or ignore NotFound; " + withoutControllers,
+		Cure:  "do not delete dependents by hand; delete the owner with env.DeleteAndWait, or wait for them with env.WaitForDeletion; " + withoutControllers,
 	}
 }
 
-func lateStrip(action Action) Habit {
+func lateStrip(action Action, notFound bool) Habit {
 	return Habit{
-		About: action, kind: habitLateStrip,
+		About: action, kind: habitLateStrip, OftenHarmless: !notFound,
 		Cause: "a write failed, because the garbage collector had already removed its finalizer " + action.Reason,
 		Cure:  waitInstead + "; " + halfDeleted,
 	}

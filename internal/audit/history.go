@@ -17,12 +17,23 @@ var serverUID = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`
 // taken. An owner that is missing and was never deleted has never existed.
 type history struct {
 	deleted recent[types.UID, deletion]
-	// created is when the create of each name's latest object was asked for.
-	created recent[objectRef, time.Time]
+	// created is the create of each name's latest object.
+	created recent[objectRef, creation]
+	// asked is when a client last read each object, or listed each kind in a namespace.
+	asked recent[objectRef, time.Time]
+	// statusWritten holds the pods that have been given a status.
+	statusWritten recent[objectRef, bool]
+	// namespaceDeleted is when each namespace's deletion was asked for.
+	namespaceDeleted recent[string, time.Time]
 	// deleting holds the deletes that are under way, by audit id.
 	deleting map[string]objectRef
 	// unseen holds the kinds whose objects may have gone with no event that gives their UID.
 	unseen sets.Set[schema.GroupResource]
+}
+
+type creation struct {
+	at           time.Time
+	byController bool
 }
 
 type deletion struct {
@@ -50,7 +61,13 @@ func (h *history) observe(e *event) {
 	case ref.Subresource == "eviction":
 		h.unseen.Insert(ref.groupResource())
 	case e.creates():
-		h.created.put(ref, e.RequestReceivedTimestamp)
+		h.created.put(ref, creation{at: e.RequestReceivedTimestamp, byController: e.byController()})
+		h.statusWritten.delete(ref)
+	case (e.Verb == "get" || e.Verb == "list") && !e.byControlPlane():
+		h.asked.put(ref, e.StageTimestamp)
+	case ref.Resource == "pods" && ref.Subresource == "status" && e.succeeded():
+		ref.Subresource = ""
+		h.statusWritten.put(ref, true)
 	case e.Verb == "deletecollection" && e.succeeded():
 		for _, item := range e.response().Items {
 			h.noteDeleted(item.Metadata.UID, objectRef{APIGroup: ref.APIGroup, Resource: ref.Resource, Namespace: item.Metadata.Namespace, Name: item.Metadata.Name}, e)
@@ -68,8 +85,11 @@ func (h *history) noteDeleted(uid types.UID, ref objectRef, e *event) {
 	} else if !known {
 		h.deleted.put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
 	}
-	if ref.Resource == "customresourcedefinitions" {
+	switch ref.Resource {
+	case "customresourcedefinitions":
 		h.unseen.Insert(schema.ParseGroupResource(ref.Name))
+	case "namespaces":
+		h.namespaceDeleted.put(ref.Name, e.RequestReceivedTimestamp)
 	}
 }
 
@@ -83,8 +103,15 @@ func (h *history) mayHaveBeenDeleted(owner objectRef) bool {
 	return h.deleted.hasForgotten || h.unseen.Has(owner.groupResource())
 }
 
-// successor returns when the name of a deleted object was asked for again, if it was.
+// successor returns when a client asked for the name of a deleted object again, if one did.
 func (h *history) successor(gone deletion) (at time.Time, exists bool) {
-	at, _ = h.created.get(gone.ref)
-	return at, at.After(gone.at)
+	create, _ := h.created.get(gone.ref)
+	return create.at, create.at.After(gone.at) && !create.byController
+}
+
+// madeByController reports whether an object is of the sort that no test looks up by name.
+func (h *history) madeByController(ref objectRef) bool {
+	create, named := h.created.get(ref)
+	// The log has no name for a create with generateName.
+	return create.byController || !named && ref.Resource == "pods"
 }

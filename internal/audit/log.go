@@ -4,17 +4,21 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"golang.org/x/time/rate"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-const pingPatience = 2 * time.Second
+const (
+	searchesPerSecond = 20
+	searchBurst       = 40
+	searchPause       = 10 * time.Second
+)
 
 var errLost = errors.New("the API server could not write all of its audit log; " +
 	"make room in the temporary folder or set TMPDIR to another, and leave its audit flags as they are")
@@ -26,7 +30,10 @@ type Log struct {
 	// unhandled holds the events that are read and in history, but have not been acted on.
 	unhandled []*event
 	history   *history
-	findOwner OwnerFinder
+
+	findOwner    OwnerFinder
+	searches     *rate.Limiter
+	searchFailed time.Time
 
 	actions actions
 	denials denials
@@ -48,6 +55,7 @@ func NewLog(path string, record *Record) (*Log, error) {
 		return nil, err
 	}
 	l := &Log{file: file, history: newHistory(), denials: newDenials(), writing: map[string]string{}, removing: map[string]objectRef{}}
+	l.searches = rate.NewLimiter(searchesPerSecond, searchBurst)
 	l.actions = actions{record: record, history: l.history, findOwner: l.search, swept: map[string]time.Time{}}
 	return l, nil
 }
@@ -61,10 +69,14 @@ func (l *Log) FindOwnersWith(find OwnerFinder) {
 
 // search leaves history at least as new as its answer.
 func (l *Log) search(owner metav1.OwnerReference) (kube.Object, error) {
-	if l.findOwner == nil || l.lost {
+	// Requests that have failed wait for the log meanwhile, so searching is rationed, and pauses after a failure.
+	if l.findOwner == nil || l.lost || time.Since(l.searchFailed) < searchPause || !l.searches.Allow() {
 		return kube.Object{}, errors.ErrUnsupported
 	}
 	found, err := l.findOwner(owner)
+	if errors.Is(err, context.DeadlineExceeded) {
+		l.searchFailed = time.Now()
+	}
 	return found, errors.Join(err, l.read())
 }
 
@@ -140,94 +152,4 @@ func (l *Log) lose() {
 		l.actions.record.markIncomplete(errLost)
 	}
 	l.lost = true
-}
-
-// Check returns an error unless the log has had every event so far. The API server
-// serves on when it cannot write one, so Check makes a request and looks for it.
-func (l *Log) Check(ctx context.Context, client *kube.Client) error {
-	look := func() (pings int, lost, halfLine bool, err error) {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		err = l.sync()
-		return l.pings, l.lost, len(l.file.partial) > 0, err
-	}
-	before, _, _, _ := look()
-	// While the API server is down, only a line that it left unfinished can tell.
-	answered := client.Responds(ctx, pingPatience)
-	patient, cancel := context.WithTimeout(ctx, pingPatience)
-	defer cancel()
-	err := kube.Poll(patient, func() (bool, error) {
-		pings, lost, halfLine, err := look()
-		if lost {
-			return false, errLost
-		}
-		return pings > before || !answered && !halfLine, err
-	})
-	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.lose()
-		return errLost
-	}
-	return err
-}
-
-// Denials returns each distinct request that RBAC has refused, oldest first.
-func (l *Log) Denials() ([]Denial, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	err := l.sync()
-	return slices.Clone(l.denials.all), err
-}
-
-// DenialsSince returns the distinct requests that RBAC has refused since a time, oldest first.
-func (l *Log) DenialsSince(since time.Time) []Denial {
-	return l.denialsWhere(func(d Denial) bool { return !l.denials.last[d].Before(since) })
-}
-
-// DenialsBearingOn returns those that may keep a controller from removing its finalizer from an object.
-func (l *Log) DenialsBearingOn(o kube.Object) []Denial {
-	return l.denialsWhere(func(d Denial) bool {
-		gone, _ := l.history.deleted.get(o.UID)
-		return l.denials.bearsOn(d, o, gone.at)
-	})
-}
-
-func (l *Log) denialsWhere(keep func(Denial) bool) []Denial {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	_ = l.sync() // Denials reports a broken log.
-	return slices.DeleteFunc(slices.Clone(l.denials.all), func(d Denial) bool { return !keep(d) })
-}
-
-// Writes returns the ids of the unfinished requests that may create an object in a namespace.
-func (l *Log) Writes(namespace string) ([]string, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	err := l.sync()
-	var ids []string
-	for id, target := range l.writing {
-		if target == namespace {
-			ids = append(ids, id)
-		}
-	}
-	return ids, err
-}
-
-// ForgetWrites is for a restart of the API server, which ends its requests without logging that.
-func (l *Log) ForgetWrites() {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	_ = l.sync() // Writes reports a broken log.
-	clear(l.writing)
-	clear(l.removing)
-	clear(l.history.deleting)
-}
-
-// Sweeping reports whether the namespace controller seems to be emptying a namespace now.
-func (l *Log) Sweeping(namespace string) bool {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	_ = l.sync() // Writes reports a broken log.
-	return time.Since(l.actions.swept[namespace]) < sweepGap
 }

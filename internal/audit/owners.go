@@ -39,17 +39,19 @@ func (a *actions) addForOwners(e *event, action Action, owners []metav1.OwnerRef
 			state = fmt.Sprintf("is in another namespace, %s", namespace)
 			habits = append(habits, ownerElsewhere(action, owner, namespace))
 		case !existed:
+			action.invented = true
 			habits = append(habits, inventedOwner(action, owner))
-		case deleted && action.Verb == Deleted && reused && reusedAt.Before(e.StageTimestamp):
+		case !deleted || action.Verb != Deleted || a.history.madeByController(action.ref()):
+		case reused && reusedAt.Before(e.StageTimestamp):
 			habits = append(habits, reusedName(action, owner))
-		case deleted && action.Verb == Deleted:
+		default:
 			action.owner = gone
 			a.collected.put(gone.ref, collected{dependent: action, owner: owner, at: e.StageTimestamp})
 		}
 		reasons = append(reasons, fmt.Sprintf("%s %s", describeOwner(owner), state))
 	}
 	action.Reason = cmp.Or(strings.Join(reasons, "; "), "none of its owners remains") + suffix
-	a.record.Add(action)
+	a.addWithHistory(action)
 	for _, habit := range habits {
 		a.record.addHabit(habit)
 	}
@@ -88,7 +90,7 @@ func (a *actions) locate(owner metav1.OwnerReference, expected string, waiting b
 
 // observeCreate catches a successor whose create began before an old dependent went, and ended after.
 func (a *actions) observeCreate(e *event) {
-	if last, found := a.collected.get(e.ObjectRef); found && e.RequestReceivedTimestamp.Before(last.at) {
+	if last, found := a.collected.get(e.ObjectRef); found && !e.byController() && e.RequestReceivedTimestamp.Before(last.at) {
 		a.record.addHabit(reusedName(last.dependent, last.owner))
 	}
 }

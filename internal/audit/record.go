@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"sync"
@@ -50,16 +51,24 @@ type Action struct {
 	Namespace, Name string
 	Reason          string
 
+	// WasPending is set for a pod whose status nobody had written.
+	WasPending bool
 	// Missed is when a request last got NotFound for the object, if one did.
 	Missed time.Time
 
 	at  time.Time
 	uid types.UID
-	// foreground is set if its owner is waiting for it, and routine for the work of any other controller.
-	foreground, routine bool
-	// owner is the deletion that it went for. ownerReplaced is set once a miss has found that name taken again.
-	owner         deletion
-	ownerReplaced bool
+	// asked is when the deletion of its namespace was asked for, if that is the reason.
+	asked time.Time
+	// owner is the deletion of its owner, if that is the reason.
+	owner deletion
+	// The owner is waiting for it, or never existed, or has a successor by the time of a miss.
+	foreground, invented, ownerReplaced bool
+	// routine is set for the work of any other controller.
+	routine bool
+	// explained is when a miss was last explained, and explanations is how many have been in a row.
+	explained    time.Time
+	explanations int
 }
 
 func (a Action) ref() objectRef {
@@ -86,8 +95,10 @@ type Record struct {
 	mu      sync.Mutex
 	actions []*Action
 	// removals holds what made each name's latest object go.
-	removals  recent[objectRef, *Action]
-	habits    []Habit
+	removals recent[objectRef, *Action]
+	habits   []Habit
+	// testBegan is when kcmtest last saw a test begin.
+	testBegan time.Time
 	told      recent[habitKey, bool]
 	forgotten int
 	perReason recent[string, streak]
@@ -162,12 +173,13 @@ func (r *Record) Summarize(last bool) {
 }
 
 // Since returns the habits and the actions since a time, oldest first. It leaves out
-// deleted Events, and includes an earlier action whose object a request has missed since.
+// deleted Events, and the contents of a namespace that was deleted earlier. It includes
+// any action whose object a request has missed since.
 func (r *Record) Since(since time.Time) (habits []Habit, actions []Action) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, action := range r.actions {
-		if !action.isEvent() && (action.at.After(since) || action.Missed.After(since)) {
+		if !action.isEvent() && (cmp.Or(action.asked, action.at).After(since) || action.Missed.After(since)) {
 			actions = append(actions, *action)
 		}
 	}

@@ -46,7 +46,11 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 	} else if len(options.DryRun) > 0 {
 		return nil
 	}
-	return c.waited(family.Wait(ctx))
+	err = family.Wait(ctx)
+	for _, unlisted := range family.Unlisted {
+		c.logger.Warn(unlisted, "DeleteAndWait cannot see, or wait for, any "+unlisted.Kind.GroupResource().String())
+	}
+	return c.waited(err)
 }
 
 // waited has what the controllers did during a wait logged before the wait returns.

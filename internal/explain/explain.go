@@ -102,7 +102,7 @@ func (e *explainer) list(ctx context.Context, namespace string) kube.Listing {
 		ctx, cancel := context.WithTimeout(ctx, listPatience)
 		defer cancel()
 		listing = e.Client.List(ctx, e.api.Kinds, namespace)
-		e.listings[namespace], e.owned[namespace] = listing, byOwner(listing.Objects)
+		e.listings[namespace], e.owned[namespace] = listing, kube.ByOwner(listing.Objects)
 	}
 	return listing
 }

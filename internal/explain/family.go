@@ -2,7 +2,6 @@ package explain
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"time"
@@ -19,6 +18,8 @@ import (
 // A Family is an object and everything that goes with it.
 type Family struct {
 	Root kube.Object
+	// Unlisted holds the kinds whose dependents could not be seen, as the collector cannot see them either.
+	Unlisted []kube.ListError
 
 	cluster Cluster
 	began   time.Time
@@ -38,11 +39,7 @@ func (c Cluster) FamilyOf(ctx context.Context, scheme *runtime.Scheme, object cl
 			return nil
 		}
 		f.uids = sets.New(f.Root.UID)
-		// A kind that cannot be listed must not keep the object from being deleted. Wait reports it.
-		if err = f.addDependents(ctx); !errors.As(err, &kube.ListError{}) {
-			return err
-		}
-		return nil
+		return f.addDependents(ctx)
 	})
 	if err != nil || len(f.members) == 0 {
 		return nil, err
@@ -61,7 +58,7 @@ func (f *Family) addDependents(ctx context.Context) error {
 		namespace = f.Root.Namespace
 	}
 	listing := f.cluster.Client.List(ctx, api.Kinds, namespace)
-	dependents := byOwner(listing.Objects)
+	dependents := kube.ByOwner(listing.Objects)
 	outside := func(owner metav1.OwnerReference) bool { return !f.uids.Has(owner.UID) }
 	for i := 0; i < len(f.members); i++ {
 		for _, o := range dependents[f.members[i].UID] {
@@ -71,23 +68,12 @@ func (f *Family) addDependents(ctx context.Context) error {
 			}
 		}
 	}
-	for _, failed := range listing.Failed {
-		// On an existing cluster, the user may not be allowed to see every kind.
-		if !kube.Refused(failed.Err) {
-			err = requestFailed("the dependents of "+f.Root.String(), failed)
-		}
+	// On an existing cluster, the user may not be allowed to see every kind.
+	f.Unlisted = slices.DeleteFunc(listing.Failed, func(failed kube.ListError) bool { return kube.Refused(failed.Err) })
+	if len(f.Unlisted) > 0 && !f.cluster.Client.Healthy(ctx) {
+		return requestFailed("the dependents of "+f.Root.String(), f.Unlisted[0])
 	}
-	return err
-}
-
-func byOwner(objects []kube.Object) map[types.UID][]kube.Object {
-	dependents := map[types.UID][]kube.Object{}
-	for _, o := range objects {
-		for _, owner := range o.OwnerReferences {
-			dependents[owner.UID] = append(dependents[owner.UID], o)
-		}
-	}
-	return dependents
+	return nil
 }
 
 // Wait waits until the family is gone, with any members that it has gained meanwhile.

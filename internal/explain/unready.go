@@ -59,13 +59,17 @@ func (c Cluster) Unready(ctx context.Context, objects []kube.Object) []string {
 	}
 	var lines []string
 	for _, g := range order {
-		subject := g.kind + " " + names[g][0]
-		if others := len(names[g]) - 1; others > 0 {
-			subject += fmt.Sprintf(" and %d more", others)
-		}
-		lines = append(lines, printable.Line(subject+": "+g.cause))
+		lines = append(lines, printable.Line(NameGroup(g.kind, names[g][0], len(names[g]))+": "+g.cause))
 	}
 	return lines
+}
+
+// NameGroup names several objects of a kind by the first of them.
+func NameGroup(kind, first string, count int) string {
+	if count == 1 {
+		return kind + " " + first
+	}
+	return fmt.Sprintf("%s %s and %d more", kind, first, count-1)
 }
 
 // mayHaveReadiness is for kinds other than pods. It leaves out a ReplicaSet that would only repeat its Deployment.

@@ -211,6 +211,9 @@ type StuckError struct {
 
 func (e StuckError) Error() string { return e.report }
 
+// GomegaString keeps Gomega from printing every field after the message.
+func (StuckError) GomegaString() string { return "" }
+
 func (e StuckError) Unwrap() error { return e.ended }
 
 // stuck returns nil if the objects have gone after all.

@@ -266,3 +266,14 @@ func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (Ob
 	}
 	return Object{Kind: kind}, nil
 }
+
+// ByOwner returns objects by the UID of each of their owners.
+func ByOwner(objects []Object) map[types.UID][]Object {
+	dependents := map[types.UID][]Object{}
+	for _, o := range objects {
+		for _, owner := range o.OwnerReferences {
+			dependents[owner.UID] = append(dependents[owner.UID], o)
+		}
+	}
+	return dependents
+}

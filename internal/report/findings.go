@@ -10,6 +10,8 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
@@ -18,36 +20,33 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-const (
-	// lastMoment is how soon before the report a NotFound is likely to be what failed the test.
-	lastMoment = 2 * time.Second
-	// stuckLines is where an explanation takes up no further object.
-	stuckLines = 6
-)
+// stuckLines is where an explanation takes up no further object.
+const stuckLines = 6
 
 // sections returns what the report could say, with the likeliest cause of a failure first.
 func (w Window) sections(ctx context.Context) []section {
-	// This comes first, because it gives the record time to catch up.
-	changed, unreadable := w.changedObjects(ctx)
-	stuck := w.ExplainAll(ctx, kube.Filter(changed, kube.Object.Terminating), stuckLines)
-	unready := w.Unready(ctx, changed)
+	objects, unreadable := w.testsObjects(ctx)
+	stuck := w.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), stuckLines)
+	unready := w.Unready(ctx, objects)
 	w.syncRecord()
-	habits, missed, deleted := w.recorded()
+	record := w.recorded()
 	return []section{
 		{title: "What broke in the cluster", entries: append(w.failures(len(unreadable) > 0), unreadable...)},
-		{title: "Habits that a real garbage collector breaks", entries: habits},
+		{title: "Habits that a real garbage collector breaks", entries: record.habits},
 		{title: "What RBAC refused", entries: w.denials(ctx, stuck)},
-		{title: "Why requests got NotFound", entries: missed},
+		{title: "Why requests got NotFound", entries: record.missed},
 		{title: "What is stuck", entries: stuck, whole: true},
-		{title: "What is not ready", entries: unready},
+		{title: "What is not ready", entries: append(unready, record.pending...)},
+		{title: "Requests that lost a race with the garbage collector", entries: record.races},
 		{title: "Warning Events", entries: w.warnings(ctx)},
-		{title: "What the controllers deleted", entries: deleted},
-		{title: "Errors in the processes' logs", entries: w.loggedErrors(changed)},
+		{title: "What the controllers deleted", entries: record.deleted},
+		{title: "Errors in the processes' logs", entries: w.loggedErrors(objects)},
 	}
 }
 
-// changedObjects returns what has been written in the window, and what could not be read.
-func (w Window) changedObjects(ctx context.Context) (changed []kube.Object, unreadable []string) {
+// testsObjects returns what has been written or read in the window, with all that it owns, and what could not be listed.
+func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unreadable []string) {
+	w.syncRecord()
 	for _, namespace := range w.scopes() {
 		api, err := w.Client.Discover(ctx)
 		if err != nil {
@@ -59,11 +58,23 @@ func (w Window) changedObjects(ctx context.Context) (changed []kube.Object, unre
 				unreadable = append(unreadable, failed.Error())
 			}
 		}
-		changed = append(changed, kube.Filter(listing.Objects, func(o kube.Object) bool {
-			return w.covers(home(o.Kind.Resource, o.Namespace, o.Name)) && versionOf(o.ResourceVersion) > w.version
+		covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.Resource, o.Namespace, o.Name)) })
+		objects = append(objects, withDependents(covered, func(o kube.Object) bool {
+			return versionOf(o.ResourceVersion) > w.version || w.Audit != nil && w.Audit.AskedSince(o, w.opened)
 		})...)
 	}
-	return changed, unreadable
+	return objects, unreadable
+}
+
+func withDependents(all []kube.Object, wanted func(kube.Object) bool) []kube.Object {
+	dependents, kept := kube.ByOwner(all), sets.New[types.UID]()
+	for queue := kube.Filter(all, wanted); len(queue) > 0; queue = queue[1:] {
+		if uid := queue[0].UID; !kept.Has(uid) {
+			kept.Insert(uid)
+			queue = append(queue, dependents[uid]...)
+		}
+	}
+	return kube.Filter(all, func(o kube.Object) bool { return kept.Has(o.UID) })
 }
 
 // failures goes back before the window if a death back then may still matter.
@@ -78,43 +89,14 @@ func (w Window) failures(unreadable bool) (entries []string) {
 	return entries
 }
 
-func (w Window) recorded() (habits, missed, deleted []string) {
-	coversAction := func(a audit.Action) bool { return w.covers(home(a.Resource.Resource, a.Namespace, a.Name)) }
-	found, actions := w.Record.Since(w.opened)
-	found = slices.DeleteFunc(found, func(h audit.Habit) bool { return !coversAction(h.About) })
-	explained := map[string]bool{}
-	for i, habit := range found {
-		explained[habit.About.Object()] = true
-		// Several objects often meet with one habit, whose cure is given once.
-		if slices.ContainsFunc(found[:i], func(earlier audit.Habit) bool { return earlier.Cure == habit.Cure }) {
-			habits = append(habits, habit.String())
-		} else {
-			habits = append(habits, fmt.Sprintf("%s\n  Cure: %s", habit, habit.Cure))
-		}
-	}
-	for _, action := range slices.Backward(actions) {
-		switch {
-		case !coversAction(action) || explained[action.Object()]:
-		case time.Since(action.Missed) < lastMoment && action.Missed.After(w.opened):
-			if missed = append(missed, action.String()); len(missed) == 1 && action.Hint() != "" {
-				missed[0] += "\n  If unexpected: " + action.Hint()
-			}
-		default:
-			deleted = append(deleted, action.String())
-		}
-	}
-	return habits, missed, deleted
-}
-
-// denials leaves out those that the explanation of a stuck object gives. One that has
-// no namespace is every test's business, because it keeps an operator's cache from filling.
+// denials leaves out those that the explanation of a stuck object gives.
 func (w Window) denials(ctx context.Context, stuck []string) (entries []string) {
 	if w.Audit == nil {
 		return nil
 	}
 	lost := w.Audit.Check(ctx, w.Client)
 	for _, denial := range w.Audit.DenialsSince(w.opened) {
-		if (denial.Namespace == "" || w.covers(denial.Namespace)) && !strings.Contains(strings.Join(stuck, "\n"), denial.String()) {
+		if w.coversDenial(denial) && !strings.Contains(strings.Join(stuck, "\n"), denial.String()) {
 			entries = append(entries, denial.String())
 		}
 	}
@@ -124,11 +106,22 @@ func (w Window) denials(ctx context.Context, stuck []string) (entries []string) 
 	return entries
 }
 
+// coversDenial takes one across the cluster to be every test's business, because it keeps an
+// operator's cache from filling. An account in another test's namespace is the exception.
+func (w Window) coversDenial(denial audit.Denial) bool {
+	if denial.Namespace != "" {
+		return w.covers(denial.Namespace)
+	}
+	home, _, _ := strings.Cut(strings.TrimPrefix(denial.User, "system:serviceaccount:"), ":")
+	used, known := w.Namespaces.usedBy(home, w.test)
+	return used || !known
+}
+
 func (w Window) warnings(ctx context.Context) (entries []string) {
 	for _, namespace := range w.scopes() {
 		events, err := w.Client.CoreV1().Events(namespace).List(ctx, metav1.ListOptions{FieldSelector: "type=" + corev1.EventTypeWarning})
 		if err != nil {
-			continue // changedObjects has reported it.
+			continue // testsObjects has reported it.
 		}
 		slices.SortFunc(events.Items, func(a, b corev1.Event) int {
 			return cmp.Compare(versionOf(b.ResourceVersion), versionOf(a.ResourceVersion))
@@ -142,10 +135,10 @@ func (w Window) warnings(ctx context.Context) (entries []string) {
 	return entries
 }
 
-// loggedErrors returns the errors that name something that the test has written.
-func (w Window) loggedErrors(changed []kube.Object) (entries []string) {
+// loggedErrors returns the errors that name something that the test has used.
+func (w Window) loggedErrors(objects []kube.Object) (entries []string) {
 	var names []string
-	for _, o := range changed {
+	for _, o := range objects {
 		if o.Namespace != "" {
 			names = append(names, o.Namespace+"/"+o.Name)
 		} else if o.Kind.Name != "APIService" {

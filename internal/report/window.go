@@ -66,6 +66,8 @@ func (r *Reporter) OpenNamespace(test Test, namespace string) Window {
 func (r *Reporter) open(test Test, namespace string) Window {
 	// What is still unread belongs to the test before.
 	r.syncRecord()
+	r.Record.BeginTest()
+	r.Namespaces.StopWaiting()
 	w := Window{Reporter: r, test: test, namespace: namespace, opened: time.Now(), logs: map[*process.Log]int64{}}
 	for _, log := range r.Guard.Logs() {
 		w.logs[log] = log.Size()

@@ -11,8 +11,8 @@ import (
 )
 
 const (
-	// maxLines leaves room for a last section's title and first entry within 40 lines.
-	maxLines        = 30
+	// maxLines leaves room for the last sections' titles and first entries within 40 lines.
+	maxLines        = 26
 	linesPerSection = 7
 )
 

@@ -45,7 +45,10 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	}
 
 	run := &managerRun{cancel: cancel, patience: cmp.Or(options.Controller.CacheSyncTimeout, max(kube.DefaultTimeout, env.ControlPlaneStartTimeout))}
-	run.start(ctx, mgr, options.WebhookServer)
+	run.start(ctx, mgr, options.WebhookServer, func(err error) {
+		// The cleanup may be many specs away, so the one that is affected hears of it now.
+		c.Reporter().Logger.Info("the manager from kcmtest.Manager has stopped", "reason", err.Error())
+	})
 	if err := run.awaitReady(); err != nil {
 		t.Fatalf("start the manager: %v", cmp.Or(run.stop(), err))
 		return nil

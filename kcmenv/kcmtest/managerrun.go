@@ -30,7 +30,7 @@ type managerRun struct {
 	err   error
 }
 
-func (r *managerRun) start(ctx context.Context, mgr manager.Manager, webhooks webhook.Server) {
+func (r *managerRun) start(ctx context.Context, mgr manager.Manager, webhooks webhook.Server, failed func(error)) {
 	r.elected, r.serving, r.ended = mgr.Elected(), func() error { return nil }, make(chan struct{})
 	// Asking the manager for its webhook server makes it open the port, so ask only if something is registered.
 	if webhooks.WebhookMux() != nil {
@@ -39,7 +39,9 @@ func (r *managerRun) start(ctx context.Context, mgr manager.Manager, webhooks we
 	}
 	go func() {
 		defer close(r.ended)
-		r.err = mgr.Start(ctx)
+		if r.err = mgr.Start(ctx); r.err != nil && ctx.Err() == nil {
+			failed(r.err)
+		}
 	}()
 }
 

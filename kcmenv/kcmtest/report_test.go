@@ -48,13 +48,14 @@ func wantOnceInOrder(t *testing.T, text string, parts ...string) {
 
 func addPendingPods(t *testing.T, c kit.Client, ns string, count int) {
 	labels := map[string]string{"app": "web"}
-	c.Add(&appsv1.Deployment{ObjectMeta: kit.Meta(ns, "web"), Spec: appsv1.DeploymentSpec{
+	web := &appsv1.Deployment{ObjectMeta: kit.Meta(ns, "web"), Spec: appsv1.DeploymentSpec{
 		Replicas: ptr.To(int32(count)), Selector: &metav1.LabelSelector{MatchLabels: labels},
 		Template: corev1.PodTemplateSpec{ObjectMeta: metav1.ObjectMeta{Labels: labels}, Spec: corev1.PodSpec{Containers: []corev1.Container{{Name: "c", Image: "none"}}}},
-	}})
+	}}
+	c.Add(web)
+	// This status is the controllers' last write, so none of theirs falls into a later test.
 	kit.Eventually(t, func() error {
-		var pods corev1.PodList
-		return errors.Join(c.List(t.Context(), &pods, client.InNamespace(ns)), kit.Unless(len(pods.Items) == count, "the pods are not there yet"))
+		return kit.Unless(c.Exists(web) && int(web.Status.Replicas) == count, "the pods are not there yet")
 	})
 }
 
@@ -92,10 +93,20 @@ func TestAReportHasWhatHappenedDuringItsTestAndNothingElse(t *testing.T) {
 	c.Add(kit.Namespace("by-hand"))
 	defer makeTrouble(t, c, "earlier", 1)()
 
+	// The namespace controller gets to this five seconds later.
+	swept := c.Add(kit.Namespace("earlier-swept"))
+	c.Add(kit.ConfigMap("earlier-swept", "content"))
+	c.Remove(swept)
+
 	failing, sibling := &usersTest{name: "Test/failing"}, &usersTest{name: "Test/sibling"}
 	kcmtest.ReportOnFailure(failing, shared)
 	kcmtest.ReportOnFailure(sibling, shared)
-	freeSibling := makeTrouble(t, c, kcmtest.Namespace(sibling, shared), 1)
+	siblings := kcmtest.Namespace(sibling, shared)
+	freeSibling := makeTrouble(t, c, siblings, 1)
+	account, err := shared.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: siblings, Name: "curious"})
+	kit.Must(t, err)
+	kit.WantError(t, kit.NewClient(t, account).List(t.Context(), &corev1.NodeList{}), "forbidden")
+	c.AwaitGone(swept)
 	defer makeTrouble(t, c, "by-hand", 1)()
 
 	report := failing.fail()
@@ -154,6 +165,26 @@ func TestTheLastNotFoundComesFirstWithItsHint(t *testing.T) {
 	c.Remove(owner, metav1.DeletePropagationForeground)
 	c.AwaitGone(owner)
 	wantOnceInOrder(t, u.fail(), "Why requests got NotFound", ns+"/owner: finalizer removed", "PauseGC", "Pending")
+}
+
+func TestPendingPodsAreNamedWhenMadeEarlierOrAlreadyTornDown(t *testing.T) {
+	c := useShared(t)
+	c.Add(kit.Namespace("ordered"))
+	addPendingPods(t, c, "ordered", 2)
+	web := &appsv1.Deployment{ObjectMeta: kit.Meta("ordered", "web")}
+	kit.Eventually(t, func() error {
+		return kit.Unless(c.Exists(web) && web.Status.Replicas == 2, "its status is still to come")
+	})
+
+	reading := &usersTest{name: "reading"}
+	kcmtest.ReportOnFailure(reading, shared)
+	c.WantPresent(web)
+	kit.WantText(t, reading.fail(), "and 1 more: Pending", "Deployment ordered/web: 0 of 2")
+
+	tidy := &usersTest{name: "tidy"}
+	kcmtest.ReportOnFailure(tidy, shared)
+	kit.Must(t, shared.DeleteAndWait(t.Context(), web))
+	kit.WantText(t, tidy.fail(), "Pod ordered/web-", "and 1 more: was still Pending when it was deleted")
 }
 
 func TestAReportOnAnExistingClusterKeepsToTheTestsNamespaces(t *testing.T) {

@@ -1,0 +1,59 @@
+package report
+
+import (
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// lastMoment is how soon before the report a NotFound is likely to be what failed the test.
+const lastMoment = 2 * time.Second
+
+// recorded is the entries that come from the record, by section.
+type recorded struct{ habits, races, missed, pending, deleted []string }
+
+func (w Window) recorded() (r recorded) {
+	covers := func(a audit.Action) bool { return w.covers(home(a.Resource.Resource, a.Namespace, a.Name)) }
+	habits, actions := w.Record.Since(w.opened)
+	explained, cured := map[string]bool{}, map[string]bool{}
+	for _, habit := range habits {
+		if !covers(habit.About) {
+			continue
+		}
+		entry := habit.String()
+		// Several objects often meet with one habit, whose cure is given once.
+		if !cured[habit.Cure] {
+			entry += "\n  Cure: " + habit.Cure
+		}
+		if explained[habit.About.Object()], cured[habit.Cure] = true, true; habit.OftenHarmless {
+			r.races = append(r.races, entry)
+		} else {
+			r.habits = append(r.habits, entry)
+		}
+	}
+	var pending []audit.Action
+	for _, action := range slices.Backward(actions) {
+		if covers(action) && action.WasPending {
+			pending = append(pending, action)
+		}
+		switch hint := action.HintAfterFailure(); {
+		case !covers(action) || explained[action.Object()]:
+		case time.Since(action.Missed) > lastMoment || action.Missed.Before(w.opened):
+			r.deleted = append(r.deleted, action.String())
+		case hint != "" && len(r.missed) == 0:
+			r.missed = append(r.missed, action.String()+"\n  If unexpected: "+hint)
+		default:
+			r.missed = append(r.missed, action.String())
+		}
+	}
+	// A suite's own tear-down comes before the report, and may have taken the pods with it.
+	if len(pending) > 0 {
+		r.pending = []string{fmt.Sprintf("%s: was still Pending when it was deleted, because there is no scheduler and no kubelet, and nobody wrote its status",
+			explain.NameGroup("Pod", kube.QualifiedName(pending[0].Namespace, pending[0].Name), len(pending)))}
+	}
+	return r
+}
