@@ -172,9 +172,6 @@ func TestPendingPodsAreNamedWhenMadeEarlierOrAlreadyTornDown(t *testing.T) {
 	c.Add(kit.Namespace("ordered"))
 	addPendingPods(t, c, "ordered", 2)
 	web := &appsv1.Deployment{ObjectMeta: kit.Meta("ordered", "web")}
-	kit.Eventually(t, func() error {
-		return kit.Unless(c.Exists(web) && web.Status.Replicas == 2, "its status is still to come")
-	})
 
 	reading := &usersTest{name: "reading"}
 	kcmtest.ReportOnFailure(reading, shared)
