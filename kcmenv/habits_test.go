@@ -178,32 +178,34 @@ func TestASuccessorOfTheSameName(t *testing.T) {
 	t.Parallel()
 	env := &kcmenv.Environment{}
 	c := start(t, env)
-	owner := c.Add(kit.ConfigMap("default", "reused"))
-	child := c.Add(kit.ConfigMap("default", "of-the-reused"), owner)
+	// All clusters share the log, so the names must be new each time that the test runs.
+	ns := c.Add(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: "successor-"}}).GetName()
+	owner := c.Add(kit.ConfigMap(ns, "reused"))
+	child := c.Add(kit.ConfigMap(ns, "of-the-reused"), owner)
 	kit.Must(t, env.ControllerManager.PauseGC())
 	c.Remove(owner)
-	successor := c.Add(kit.ConfigMap("default", "reused"))
+	successor := c.Add(kit.ConfigMap(ns, "reused"))
 	kit.Must(t, env.ControllerManager.ResumeGC(t.Context()))
 	kit.WantError(t, raceToNotFound(t, c, child), "not found")
-	wantLogged(t, 1, "default/of-the-reused", string(owner.GetUID()), "a successor of the same name", "DeleteAndWait")
+	wantLogged(t, 1, ns+"/of-the-reused", string(owner.GetUID()), "a successor of the same name", `"cure"="before reusing the name`, "DeleteAndWait")
 
 	// A test that waits before it reuses the name is told nothing, unless it then asks for the old child.
-	child = c.Add(kit.ConfigMap("default", "of-the-successor"), successor)
+	child = c.Add(kit.ConfigMap(ns, "of-the-successor"), successor)
 	kit.Must(t, env.DeleteAndWait(t.Context(), successor))
-	wantLogged(t, 1, "default/of-the-successor", "garbage collector: deleted")
-	c.Add(kit.ConfigMap("default", "reused"))
+	wantLogged(t, 1, ns+"/of-the-successor", "garbage collector: deleted")
+	c.Add(kit.ConfigMap(ns, "reused"))
 	c.WantGone(child)
-	wantLogged(t, 0, "default/of-the-successor", `"cure"`)
-	wantLogged(t, 1, "default/of-the-successor", "NotFound", `"if unexpected"="a successor of the same name`)
+	wantLogged(t, 0, ns+"/of-the-successor", `"cure"`)
+	wantLogged(t, 1, ns+"/of-the-successor", "NotFound", `"if unexpected"="a successor of the same name`)
 
 	// An operator that puts back what a test has deleted is not at fault for the pods of the old one.
-	web := c.Add(kit.ConfigMap("default", "self-healing"))
-	pod := kit.BoundPod("default", "")
+	web := c.Add(kit.ConfigMap(ns, "self-healing"))
+	pod := kit.BoundPod(ns, "")
 	pod.GenerateName, pod.Spec.NodeName = "of-the-self-healing-", ""
 	c.Add(pod, web)
 	kit.Must(t, env.ControllerManager.PauseGC())
 	c.Remove(web)
-	c.Add(kit.ConfigMap("default", "self-healing"))
+	c.Add(kit.ConfigMap(ns, "self-healing"))
 	kit.Must(t, errors.Join(env.ControllerManager.ResumeGC(t.Context()), env.WaitForDeletion(t.Context(), pod)))
 	wantLogged(t, 1, pod.Name)
 }
