@@ -25,6 +25,7 @@ type ControllerManager struct {
 	// Bare names replace the default of namespace, garbage-collector and
 	// pvc-protection; "+name" adds and "-name" removes. A name may also be
 	// "default", "*", "none", or a preset: "accounts", "storage" or "workloads".
+	// With simulated nodes, the default also has the last two, and the endpoint controllers.
 	Controllers []string
 
 	// Path is the binary. It defaults to TEST_ASSET_KUBE_CONTROLLER_MANAGER, then to

@@ -40,8 +40,8 @@ func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts
 // Reset removes every object created since Start returned, cluster-scoped ones
 // included, and strips finalizers where it must. It keeps what Start installed and
 // what the control plane maintains, but does not restore those if a test changed
-// or deleted them. It tries for 30 seconds if ctx has no deadline, and refuses on
-// an existing cluster.
+// or deleted them. The simulated nodes and the default StorageClass are restored. It
+// tries for 30 seconds if ctx has no deadline, and refuses on an existing cluster.
 func (e *Environment) Reset(ctx context.Context) error {
 	c, err := e.running()
 	if err != nil {

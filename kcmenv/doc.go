@@ -7,8 +7,8 @@
 //	import envtest "github.com/kcmenv/envtest-kcm/kcmenv"
 //
 // Only the namespace, garbage-collector and PVC-protection controllers run,
-// unless [ControllerManager.Controllers] or KCM_CONTROLLERS says otherwise. There
-// is no scheduler and no kubelet, so pods stay Pending.
+// unless [ControllerManager.Controllers] or KCM_CONTROLLERS says otherwise. Pods
+// stay Pending, unless [Environment.Nodes] adds the real scheduler and simulated nodes.
 //
 // Binaries are looked for where envtest looks, and missing ones are fetched.
 // However the test process ends, it leaves no process or temporary file behind.

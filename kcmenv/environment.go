@@ -82,6 +82,12 @@ type Environment struct {
 	// ControllerManager configures kube-controller-manager, which Start runs.
 	ControllerManager ControllerManager
 
+	// Nodes is how many simulated nodes Start registers, up to 500. With nodes, the real
+	// scheduler and the workload controllers run, and pods become Ready though no container
+	// does. Zero means no scheduler and no kubelet. KCM_NODES overrides it. It is
+	// ignored on an existing cluster.
+	Nodes int
+
 	// FastNamespaceDeletion empties and finalizes a deleted namespace at once, and
 	// not after the namespace controller's five seconds. Finalizers still hold.
 	// KCM_FAST_NAMESPACE_DELETION overrides it. It is ignored on an existing cluster.
@@ -89,7 +95,7 @@ type Environment struct {
 
 	// FinishPodDeletion completes the deletion of pods that are bound to a node, as
 	// a kubelet would. Finalizers still hold. KCM_FINISH_POD_DELETION overrides it.
-	// It is ignored on an existing cluster.
+	// It leaves the pods of simulated nodes alone, and is ignored on an existing cluster.
 	FinishPodDeletion bool
 
 	state *lifecycle

@@ -33,7 +33,7 @@ func (e *Environment) fields(extras config.Extras) config.Fields {
 	f := e.ControllerManager.fields()
 	f.ManagerOnly, f.UseExistingCluster, f.Extras = false, e.UseExistingCluster, extras
 	f.StartTimeout, f.StopTimeout, f.AttachOutput = e.ControlPlaneStartTimeout, e.ControlPlaneStopTimeout, e.AttachControlPlaneOutput
-	f.FastNamespaceDeletion, f.FinishPodDeletion = e.FastNamespaceDeletion, e.FinishPodDeletion
+	f.FastNamespaceDeletion, f.FinishPodDeletion, f.Nodes = e.FastNamespaceDeletion, e.FinishPodDeletion, e.Nodes
 
 	b := &f.Binaries
 	b.AssetsDirectory, b.Download, b.Version, b.IndexURL = e.BinaryAssetsDirectory, e.DownloadBinaryAssets, e.DownloadBinaryAssetsVersion, e.DownloadBinaryAssetsIndexURL

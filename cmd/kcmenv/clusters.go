@@ -23,12 +23,16 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-const defaultCluster = "kcmenv"
+const (
+	defaultCluster = "kcmenv"
+	nodesUsage     = "the `NUMBER` of simulated nodes in each cluster, on which pods become Ready; KCM_NODES overrides it"
+)
 
 // clusterFlags are the flags that run and up share.
 type clusterFlags struct {
 	names, crds                                        []string
 	controllers, version, address, kubeconfig, logsDir string
+	nodes                                              int
 }
 
 func (f *clusterFlags) register(cmd *cobra.Command) {
@@ -36,6 +40,7 @@ func (f *clusterFlags) register(cmd *cobra.Command) {
 	set.StringArrayVar(&f.names, "cluster", nil, "the `NAME` of a cluster and its context; repeat it for more, and the first is current")
 	set.StringArrayVar(&f.crds, "crds", nil, "the `PATH` of a file or folder of CRDs for every cluster; repeatable")
 	set.StringVar(&f.controllers, "controllers", "", controllersUsage)
+	set.IntVar(&f.nodes, "nodes", 0, nodesUsage)
 	set.StringVar(&f.version, "k8s-version", "", "the Kubernetes `VERSION`, fetched if need be (default: as the library finds it)")
 	set.StringVar(&f.address, "bind-address", "", "the `IP` that the API servers listen on (default 127.0.0.1)")
 	set.StringVar(&f.kubeconfig, "kubeconfig", "", "the `FILE` to write the kubeconfig to (default: a temporary one)")
@@ -51,7 +56,10 @@ func (f *clusterFlags) check() error {
 	if _, err := binaries.ParseSelector(f.version); err != nil {
 		return fmt.Errorf("--k8s-version: %w", err)
 	}
-	if _, err := controllers.Preselect(controllers.List{Origin: "--controllers", Text: f.controllers}); err != nil {
+	if _, err := (config.Variables{}).NodeCount("--nodes", f.nodes); err != nil {
+		return err
+	}
+	if _, err := controllers.Preselect(f.nodes > 0, controllers.List{Origin: "--controllers", Text: f.controllers}); err != nil {
 		return err
 	}
 	for _, path := range f.crds {
@@ -80,6 +88,7 @@ func (f *clusterFlags) fleet() (kcmenv.Fleet, error) {
 			ErrorIfCRDPathMissing:       true,
 			DownloadBinaryAssets:        f.version != "",
 			DownloadBinaryAssetsVersion: f.version,
+			Nodes:                       f.nodes,
 			// The variable is meant for the suite that attaches to these clusters.
 			UseExistingCluster: ptr.To(false),
 			ControllerManager:  kcmenv.ControllerManager{Controllers: []string{f.controllers}},

@@ -23,8 +23,8 @@ func controllersCommand(variables config.Variables) *cobra.Command {
 		Use:   "controllers",
 		Short: "List the controllers and presets, and mark the selected ones",
 		Long: `List the controllers with their aliases, and the presets. A * marks those that
---controllers and KCM_CONTROLLERS select. The names come from the installed
-kube-controller-manager, or from a built-in list if there is none.`,
+--controllers, KCM_CONTROLLERS and KCM_NODES select. The names come from the
+installed kube-controller-manager, or from a built-in list if there is none.`,
 		Example: `  KCM_CONTROLLERS=+accounts kcmenv controllers`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -32,6 +32,11 @@ kube-controller-manager, or from a built-in list if there is none.`,
 			if err != nil {
 				return err
 			}
+			nodes, err := variables.NodeCount("", 0)
+			if err != nil {
+				return err
+			}
+			catalog = catalog.WithNodes(nodes > 0)
 			selection, err := controllers.Select(catalog, controllers.List{Origin: "--controllers", Text: list}, variables.ControllerList())
 			if err != nil {
 				return err
@@ -42,7 +47,7 @@ kube-controller-manager, or from a built-in list if there is none.`,
 				fmt.Fprintf(table, "%s %s\t%s\n", mark(selection.Has(name)), name, strings.Join(controllers.Aliases(name), ", "))
 			}
 			fmt.Fprintln(table, "\n  PRESET\tCONTROLLERS")
-			for _, preset := range controllers.Presets() {
+			for _, preset := range catalog.Presets() {
 				var names []string
 				whole := true
 				for _, name := range preset.Controllers {

@@ -5,9 +5,8 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/kcmenv/envtest-kcm/internal/config"
-
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
 func useCommand(variables config.Variables) *cobra.Command {
@@ -20,7 +19,8 @@ func useCommand(variables config.Variables) *cobra.Command {
 		Short:     "Print a folder with all four binaries, and fetch it if need be",
 		Long: `Print a folder with etcd, kube-apiserver, kubectl and kube-controller-manager, and
 fetch what is missing from the sources in KCM_SOURCES. VERSION defaults to
-ENVTEST_K8S_VERSION, and then to latest.`,
+ENVTEST_K8S_VERSION, and then to latest. If KCM_NODES asks for simulated nodes, the
+folder also has kube-scheduler.`,
 		Example: `  kcmenv use 1.34 --bin-dir bin -p path
   eval "$(kcmenv use -i -p env)"`,
 	}, unselected, func(c *storeCall) error {
@@ -29,7 +29,13 @@ ENVTEST_K8S_VERSION, and then to latest.`,
 				return c.print.write(c.OutOrStdout(), version, platform, dir)
 			}
 		}
-		set, err := c.fetcher.Use(c.Context(), c.selector)
+		use := c.fetcher.Use
+		if nodes, err := variables.NodeCount("", 0); err != nil {
+			return err
+		} else if nodes > 0 {
+			use = c.fetcher.UseWithScheduler
+		}
+		set, err := use(c.Context(), c.selector)
 		if err != nil {
 			return err
 		}

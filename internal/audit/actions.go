@@ -133,6 +133,8 @@ func (a *actions) observeRelease(e *event, before, after objectMeta) {
 func (a *actions) observeOtherController(e *event) {
 	action := newAction(e.controller(), Deleted, e.ObjectRef, "that controller is among those chosen")
 	switch {
+	case e.Verb == "delete" && e.User.Username == kube.SchedulerUser:
+		action.Reason = "a pod of higher priority needs its place"
 	case e.Verb == "delete":
 		if owners := e.response().Metadata.OwnerReferences; len(owners) > 0 {
 			action.Reason = kube.OwnerName(owners[0]) + " no longer needs it"

@@ -66,11 +66,11 @@ func (e *event) deletedUID() types.UID {
 // user returns who the request was authorized as.
 func (e *event) user() string { return cmp.Or(e.ImpersonatedUser, &e.User).Username }
 
-// byController reports whether kube-controller-manager made the request. When its
-// controllers have an account each, it ends its user agent with that account.
+// byController reports whether kube-controller-manager or the scheduler made the request. When
+// the controllers have an account each, the former ends its user agent with that account.
 func (e *event) byController() bool {
 	user := e.User.Username
-	return user == kube.CollectorUser || user == kube.ManagerUser ||
+	return user == kube.CollectorUser || user == kube.ManagerUser || user == kube.SchedulerUser ||
 		strings.HasPrefix(user, kube.ControllerAccounts) && strings.HasSuffix(e.UserAgent, "/"+user)
 }
 

@@ -22,6 +22,8 @@ rules:
 # The namespace controller reads the namespace before each pass.
 - {users: [%[2]q, %[5]q], verbs: [get], resources: [{resources: [namespaces]}], level: RequestResponse, omitStages: [RequestReceived]}
 - {users: [%[1]q, %[2]q, %[5]q], verbs: [get, list, watch], level: None}
+# Of the scheduler's requests, only its deletions matter.
+- {users: [%[7]q], level: None}
 # A request of kcmenv's own shows that the log still works.
 - {users: [%[4]q], nonResourceURLs: [%[6]q], level: Metadata, omitStages: [RequestReceived]}
 - {users: [%[3]q, %[4]q], level: None}
@@ -29,5 +31,5 @@ rules:
 - {verbs: [create, update, patch], level: Metadata}
 # A policy cannot ask for refusals alone. Administrators count, as they may impersonate.
 - {level: Metadata, omitStages: [RequestReceived]}
-`, kube.CollectorUser, kube.ManagerUser, kube.APIServerUser, kube.OwnUser, kube.NamespaceUser, kube.PingPath)
+`, kube.CollectorUser, kube.ManagerUser, kube.APIServerUser, kube.OwnUser, kube.NamespaceUser, kube.PingPath, kube.SchedulerUser)
 }

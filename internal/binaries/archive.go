@@ -17,7 +17,7 @@ func (l limits) extract(archive io.Reader, job job, names []string) error {
 		return err
 	}
 	// Skipped entries cost time to inflate, so the whole is bounded too.
-	entries := tar.NewReader(io.LimitReader(unzipped, int64(len(Names())+1)*l.file))
+	entries := tar.NewReader(io.LimitReader(unzipped, int64(len(allNames())+1)*l.file))
 	for {
 		header, err := entries.Next()
 		if errors.Is(err, io.EOF) {

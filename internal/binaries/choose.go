@@ -17,9 +17,9 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string,
 	case len(local) > 0 && (offline || !selector.spec.CheckLatest):
 		return local[0], nil
 	case offline && selector.isAny():
-		return Version{}, forbidden(fmt.Sprintf("no version from 1.%d on is installed for %s", oldestMinor, f.Platform))
+		return Version{}, forbidden(fmt.Sprintf("no version from 1.%d on is installed for %s", oldestMinor, f.Platform), names)
 	case offline:
-		return Version{}, forbidden(fmt.Sprintf("no version that matches %s is installed for %s", selector, f.Platform))
+		return Version{}, forbidden(fmt.Sprintf("no version that matches %s is installed for %s", selector, f.Platform), names)
 	case f.Store.err != nil:
 		return Version{}, f.Store.err
 	case f.Force:
@@ -81,6 +81,10 @@ func (f *Fetcher) versionsOf(releases []Release) []Version {
 	return versions
 }
 
-func forbidden(lack string) error {
-	return fmt.Errorf("%s, and ENVTEST_INSTALLED_ONLY, --installed-only or latest-on-disk forbids fetching; run \"kcmenv use VERSION\" without them first, on the same store", lack)
+func forbidden(lack string, names []string) error {
+	command := "kcmenv use VERSION"
+	if slices.Contains(names, Scheduler) {
+		command = "KCM_NODES=1 " + command
+	}
+	return fmt.Errorf("%s, and ENVTEST_INSTALLED_ONLY, --installed-only or latest-on-disk forbids fetching; run %q without them first, on the same store", lack, command)
 }

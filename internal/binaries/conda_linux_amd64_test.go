@@ -29,7 +29,7 @@ func TestAnotherPatchFromCondaBeatsABuild(t *testing.T) {
 	fakeConda(t, "1.34.3")
 	fakeModules(t, "1.24.0")
 	t.Setenv("KCM_SOURCES", "conda,build")
-	set, err := r.fetcher().matchingManager(t.Context(), selectorVersion(t, "1.34.1"))
+	set, err := r.fetcher().fetchMatching(t.Context(), ControllerManager, selectorVersion(t, "1.34.1"))
 	if err != nil || set.Version.String() != "1.34.3" {
 		t.Errorf("got %s, %v", set.Version, err)
 	}

@@ -1,5 +1,5 @@
 // Package binaries finds, fetches, checks and stores etcd, kube-apiserver,
-// kubectl and kube-controller-manager.
+// kubectl, kube-controller-manager and kube-scheduler.
 package binaries
 
 import (

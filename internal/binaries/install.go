@@ -25,6 +25,11 @@ func (f *Fetcher) Use(ctx context.Context, selector Selector) (Set, error) {
 	return f.use(ctx, selector, Names())
 }
 
+// UseWithScheduler is Use for a folder that also has kube-scheduler.
+func (f *Fetcher) UseWithScheduler(ctx context.Context, selector Selector) (Set, error) {
+	return f.use(ctx, selector, allNames())
+}
+
 func (f *Fetcher) use(ctx context.Context, selector Selector, names []string) (Set, error) {
 	offline := f.InstalledOnly || selector.onDisk
 	if offline && f.Force {
@@ -114,7 +119,7 @@ func (f *Fetcher) complete(ctx context.Context, job job, names []string, offline
 		if len(missing) == 0 {
 			break
 		} else if offline {
-			return forbidden("the store lacks a working " + describe(missing, job.release.Version, f.Platform))
+			return forbidden("the store lacks a working "+describe(missing, job.release.Version, f.Platform), missing)
 		}
 		if fatal := failed.add(ctx, src, job.takeFrom(ctx, src, missing)); fatal != nil {
 			return fatal

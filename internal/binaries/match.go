@@ -5,23 +5,23 @@ import (
 	"slices"
 )
 
-// matchingManager returns a kube-controller-manager of the API server's minor,
-// of the same patch if that is as easy to get.
-func (f *Fetcher) matchingManager(ctx context.Context, server Version) (Set, error) {
-	if set, found := f.installedManager(ctx, server); found {
+// fetchMatching returns a folder with the named binary of the API server's minor,
+// and of the same patch if that is as easy to get.
+func (f *Fetcher) fetchMatching(ctx context.Context, name string, server Version) (Set, error) {
+	if set, found := f.installedMatching(ctx, name, server); found {
 		return set, nil
 	}
-	names := []string{ControllerManager}
+	names := []string{name}
 	wanted := describe(names, server.series(), f.Platform)
 	if f.InstalledOnly {
-		return Set{}, forbidden("the store lacks a working " + wanted)
+		return Set{}, forbidden("the store lacks a working "+wanted, names)
 	}
 	tx, err := f.Store.begin(ctx, Release{Version: server, Platform: f.Platform}, f.Status)
 	if err != nil {
 		return Set{}, err
 	}
 	defer tx.end()
-	if set, found := f.installedManager(ctx, server); found {
+	if set, found := f.installedMatching(ctx, name, server); found {
 		return set, nil
 	}
 
@@ -51,11 +51,11 @@ func (f *Fetcher) matchingManager(ctx context.Context, server Version) (Set, err
 			}
 		}
 	}
-	return Set{}, failed.error(wanted, ControllerManager)
+	return Set{}, failed.error(wanted, name)
 }
 
-func (f *Fetcher) installedManager(ctx context.Context, server Version) (Set, bool) {
-	names := []string{ControllerManager}
+func (f *Fetcher) installedMatching(ctx context.Context, name string, server Version) (Set, bool) {
+	names := []string{name}
 	installed := server.series().filter(f.versionsOf(releasesIn(f.Store.shelves(), names)))
 	for _, v := range slices.Insert(installed, 0, server) {
 		release := Release{Version: v, Platform: f.Platform}

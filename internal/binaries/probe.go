@@ -19,10 +19,14 @@ const (
 	APIServer         = "kube-apiserver"
 	Kubectl           = "kubectl"
 	ControllerManager = "kube-controller-manager"
+	// Scheduler is needed only with simulated nodes, so a set is complete without it.
+	Scheduler = "kube-scheduler"
 )
 
 // Names returns the four binaries of a complete set.
 func Names() []string { return append(envtestNames(), ControllerManager) }
+
+func allNames() []string { return append(Names(), Scheduler) }
 
 func envtestNames() []string { return []string{Etcd, APIServer, Kubectl} }
 

@@ -42,17 +42,17 @@ func (s *releaseSource) offers(ctx context.Context, _ Platform) ([]Release, erro
 }
 
 func (s *releaseSource) fetch(ctx context.Context, job job, names []string) error {
-	var archiveErr error
-	archived := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == ControllerManager })
-	if len(archived) > 0 {
-		if archiveErr = s.fetchArchive(ctx, job, archived); errors.Is(archiveErr, errChecksum) {
-			return archiveErr
+	var errs []error
+	isBare := func(name string) bool { return !slices.Contains(envtestNames(), name) }
+	if archived := slices.DeleteFunc(slices.Clone(names), isBare); len(archived) > 0 {
+		errs = append(errs, s.fetchArchive(ctx, job, archived))
+	}
+	for _, name := range names {
+		if isBare(name) && !errors.Is(errors.Join(errs...), errChecksum) {
+			errs = append(errs, s.fetchBare(ctx, job, name))
 		}
 	}
-	if !slices.Contains(names, ControllerManager) {
-		return archiveErr
-	}
-	return errors.Join(archiveErr, s.fetchManager(ctx, job))
+	return errors.Join(errs...)
 }
 
 func (s *releaseSource) loadIndex(ctx context.Context) (index, error) {
@@ -114,21 +114,22 @@ func (s *releaseSource) fetchArchive(ctx context.Context, job job, names []strin
 	return errors.Join(errs...)
 }
 
-func (s *releaseSource) fetchManager(ctx context.Context, job job) error {
+// fetchBare downloads a binary that envtest's archives lack.
+func (s *releaseSource) fetchBare(ctx context.Context, job job, name string) error {
 	platform := job.release.Platform
 	base, err := parseURL(s.releaseURL)
 	if err != nil {
 		return err
 	}
 	noOfficial := fmt.Errorf("there is no official %s for %s, only for Linux on amd64, arm64, ppc64le and s390x; "+
-		"keep build in KCM_SOURCES to compile one", ControllerManager, platform)
+		"keep build in KCM_SOURCES to compile one", name, platform)
 	official := platform.OS == "linux" && slices.Contains([]string{"amd64", "arm64", "ppc64le", "s390x"}, platform.Arch)
 	// A mirror may hold builds of its own.
 	if !official && s.releaseURL == defaultReleaseURL {
 		return noOfficial
 	}
 	folder := base.JoinPath("v"+job.release.Version.String(), "bin", platform.OS, platform.Arch)
-	file := fileName(ControllerManager, platform)
+	file := fileName(name, platform)
 	algorithm, sum := crypto.SHA256, ""
 	if s.verify {
 		if sum, err = s.readChecksum(ctx, folder.JoinPath(file+".sha256"), algorithm); isAbsent(err) {
@@ -138,7 +139,7 @@ func (s *releaseSource) fetchManager(ctx context.Context, job job) error {
 		}
 	}
 	if err == nil {
-		err = s.save(ctx, folder.JoinPath(file), job.path(ControllerManager), algorithm, sum)
+		err = s.save(ctx, folder.JoinPath(file), job.path(name), algorithm, sum)
 	}
 	if !official && isAbsent(err) {
 		return noOfficial

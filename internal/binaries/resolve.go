@@ -7,7 +7,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"sync"
 	"time"
 )
 
@@ -44,7 +43,11 @@ type Result struct {
 func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) {
 	f.IndexURL = cmp.Or(request.IndexURL, f.IndexURL)
 	if request.Download {
-		set, err := f.download(ctx, request)
+		var set Set
+		err := f.inDownloadStore(request, func() (err error) {
+			set, err = f.useRequested(ctx, request, !request.NoManager)
+			return err
+		})
 		return resultOf(set), err
 	}
 
@@ -58,7 +61,7 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 		}
 		result.Paths[name] = path
 	}
-	manager, explicit := f.named(request, ControllerManager)
+	_, explicit := f.named(request, ControllerManager)
 
 	if result.Paths[APIServer] == "" {
 		set, err := f.useRequested(ctx, request, !request.NoManager && explicit == "")
@@ -70,24 +73,21 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 			return result, nil
 		}
 	}
-	if explicit == "" {
-		manager = f.managerNear(request, result.Paths[APIServer])
-	}
 
 	// Each probe costs a process start, so they run side by side.
 	probing, cancel := WithPatience(ctx, request.StartTimeout)
 	defer cancel()
-	found := sync.OnceValues(func() (Version, error) { return probeManager(probing, manager) })
+	manager := f.lookFor(probing, request, ControllerManager, result.Paths[APIServer])
 	if !request.NoManager {
-		go found()    //nolint:errcheck // The result is read below.
-		defer found() //nolint:errcheck // It only waits.
+		go manager.version()    //nolint:errcheck // The result is read below.
+		defer manager.version() //nolint:errcheck // It only waits.
 	}
 	var err error
 	if result.Server, err = probe(probing, APIServer, result.Paths[APIServer]); err != nil {
 		return Result{}, fmt.Errorf("cannot run %s: %w", APIServer, err)
 	}
 	if !request.NoManager {
-		result.Paths[ControllerManager], result.Manager, err = f.settleManager(ctx, manager, explicit, found, result.Server, result.Paths[APIServer])
+		result.Paths[ControllerManager], result.Manager, err = f.settle(ctx, manager, result.Server, result.Paths[APIServer])
 		if err != nil {
 			return Result{}, err
 		}
@@ -102,66 +102,28 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 	return result, nil
 }
 
-// ResolveManager finds a controller manager for an API server that is already
-// running at host, and reports serverVersion.
-func (f *Fetcher) ResolveManager(ctx context.Context, request Request, serverVersion, host string) (string, Version, error) {
-	server, ok := parseVersion(serverVersion)
-	if !ok {
-		return "", Version{}, fmt.Errorf("the API server at %s reports the unreadable version %q", host, serverVersion)
-	}
-	server.Pre = ""
-	path, explicit := f.named(request, ControllerManager)
-	if explicit == "" {
-		path = f.managerNear(request, "")
-	}
-	probing, cancel := WithPatience(ctx, request.StartTimeout)
-	defer cancel()
-	return f.settleManager(ctx, path, explicit, func() (Version, error) { return probeManager(probing, path) }, server, host)
-}
-
-// settleManager accepts the controller manager that was found, or gets a matching
-// one. explicit is the setting that named it, if any, which makes a misfit an error.
-func (f *Fetcher) settleManager(ctx context.Context, path, explicit string, found func() (Version, error), server Version, serverPlace string) (string, Version, error) {
-	if err := supported(server); err != nil {
-		return "", Version{}, err
-	}
-	v, err := found()
-	behind := server.Minor - v.Minor
-	if err == nil && (v.Major != server.Major || behind < 0 || behind > 1) {
-		err = fmt.Errorf("%s is version %s", path, v)
-	}
-	if err == nil {
-		return path, v, nil
-	} else if explicit != "" {
-		return "", Version{}, fmt.Errorf("%w, but the API server %s is version %s and needs a %s of the same minor or one older; "+
-			"correct %s, or unset it to have a matching one fetched", err, serverPlace, server, ControllerManager, explicit)
-	}
-	set, err := f.matchingManager(ctx, server)
-	return set.Path(ControllerManager), set.Version, err
-}
-
 func supported(server Version) error {
 	if server.Major != 1 || server.Minor < oldestMinor {
 		return fmt.Errorf("the API server is Kubernetes %s, and kcmenv supports 1.%d and later; "+
-			"use a newer version, or set KCM_CONTROLLERS=none to run without controllers", server, oldestMinor)
+			"use a newer version, or set KCM_CONTROLLERS=none and KCM_NODES=0 to run without controllers", server, oldestMinor)
 	}
 	return nil
 }
 
-// download stores binaries in BinaryAssetsDirectory, as envtest does. If that
-// folder cannot be written to, what it holds is copied to our own store.
-func (f *Fetcher) download(ctx context.Context, request Request) (Set, error) {
+// inDownloadStore has fetch store binaries in BinaryAssetsDirectory, as envtest does.
+// If that folder cannot be written to, what it holds is copied to our own store.
+func (f *Fetcher) inDownloadStore(request Request, fetch func() error) error {
 	if request.AssetsDirectory == "" {
-		return f.useRequested(ctx, request, !request.NoManager)
+		return fetch()
 	}
 	own := f.Store
 	f.Store = storeOfSets(request.AssetsDirectory)
-	set, err := f.useRequested(ctx, request, !request.NoManager)
-	if !isReadOnly(err) {
-		return set, err
+	err, theirs := fetch(), f.Store.shelves()
+	if f.Store = own; !isReadOnly(err) {
+		return err
 	}
-	f.Store, f.alsoShelves = own, append(f.Store.shelves(), f.alsoShelves...)
-	return f.useRequested(ctx, request, !request.NoManager)
+	f.alsoShelves = append(theirs, f.alsoShelves...)
+	return fetch()
 }
 
 func (f *Fetcher) useRequested(ctx context.Context, request Request, withManager bool) (Set, error) {
@@ -235,25 +197,9 @@ func (f *Fetcher) locate(r Request, name string) (path, origin string) {
 	return filepath.Join(legacyAssets, name), ""
 }
 
-// managerNear looks in the asset folder, and then beside the API server.
-func (f *Fetcher) managerNear(r Request, server string) string {
-	path, _ := f.locate(r, ControllerManager)
-	if runnable(ControllerManager, path) != nil && server != "" {
-		return filepath.Join(filepath.Dir(server), ControllerManager)
-	}
-	return path
-}
-
 func runnable(name, path string) error {
 	if _, err := exec.LookPath(path); err != nil {
 		return fmt.Errorf("there is no runnable %s at %s (%w)", name, path, rootCause(err))
 	}
 	return nil
-}
-
-func probeManager(ctx context.Context, path string) (Version, error) {
-	if err := runnable(ControllerManager, path); err != nil {
-		return Version{}, err
-	}
-	return probe(ctx, ControllerManager, path)
 }

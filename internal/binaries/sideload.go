@@ -27,15 +27,15 @@ func (f *Fetcher) Sideload(ctx context.Context, selector Selector, archive io.Re
 	if err != nil {
 		return Set{}, err
 	}
-	if err := f.limits.extract(archive, job, Names()); isFull(err) {
+	if err := f.limits.extract(archive, job, allNames()); isFull(err) {
 		return Set{}, writeError(err)
 	} else if err != nil {
 		return Set{}, fmt.Errorf("the input is not a usable .tar.gz: %w", err)
 	}
-	if len(job.missing(Names())) == len(Names()) {
-		return Set{}, fmt.Errorf("the archive holds none of %s", strings.Join(Names(), ", "))
+	if len(job.missing(allNames())) == len(allNames()) {
+		return Set{}, fmt.Errorf("the archive holds none of %s", strings.Join(allNames(), ", "))
 	}
-	if err := job.keepWorking(ctx, Names()); err != nil {
+	if err := job.keepWorking(ctx, allNames()); err != nil {
 		return Set{}, err
 	}
 	if err := f.complete(ctx, job, Names(), f.InstalledOnly); err != nil {

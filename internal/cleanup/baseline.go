@@ -51,7 +51,7 @@ func (b Baseline) keeps(o kube.Object, c Cluster) bool {
 	switch {
 	case o.Namespace != "" && !b.namespaces.Has(o.Namespace):
 		return false
-	case b.uids.Has(o.UID):
+	case b.uids.Has(o.UID), c.Nodes != nil && c.Nodes.Provides(o):
 		return true
 	case b.unlisted.Has(o.Kind) && !o.CreationTimestamp.After(b.taken):
 		return true

@@ -6,13 +6,16 @@ import (
 	"context"
 	"sync"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
 // Cluster is what a Finisher works on.
@@ -24,6 +27,17 @@ type Cluster struct {
 	// Audit is nil if the caller has taken over auditing.
 	Audit  *audit.Log
 	Record *audit.Record
+	// Nodes is nil unless nodes are simulated.
+	Nodes Nodes
+}
+
+// Nodes are the simulated nodes.
+type Nodes interface {
+	// Tends reports whether a pod has a simulated kubelet.
+	Tends(pod kube.Object) bool
+	// Provides reports whether an object is one that Restore brings back.
+	Provides(kube.Object) bool
+	Restore(context.Context) error
 }
 
 func (c Cluster) note(actor, verb string, o kube.Object, reason string) {
@@ -110,15 +124,17 @@ func (f *Finisher) WatchNamespaces() {
 	f.watch(kube.NamespaceKind(), func(namespace kube.Object) { f.Sweep(namespace, false) })
 }
 
-// WatchPods finishes every pod that waits for a kubelet.
+// WatchPods finishes every pod that waits for a kubelet, and has none.
 func (f *Finisher) WatchPods() {
 	f.watch(kube.PodKind(), func(pod kube.Object) {
 		if !pod.InGracePeriod() {
 			return
 		}
 		f.spawn(pod.UID, false, func(ctx context.Context) {
-			// A webhook that refuses now may be served later.
-			_ = kube.Poll(ctx, func() (bool, error) { return f.finishPod(ctx, pod) == nil, nil })
+			// A webhook that refuses now may be served later, and a simulated node may be deleted.
+			_ = kube.Poll(ctx, func() (bool, error) {
+				return (f.Nodes == nil || !f.Nodes.Tends(pod)) && f.finishPod(ctx, pod) == nil, nil
+			})
 		})
 	})
 }
@@ -127,4 +143,16 @@ func (f *Finisher) WatchPods() {
 func (c Cluster) finishPod(ctx context.Context, pod kube.Object) error {
 	return c.deleteAndNote(ctx, "FinishPodDeletion", pod, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0)},
 		"no kubelet will confirm the deletion of UID "+string(pod.UID))
+}
+
+// failJobPod gives a Job's deleted pod a terminal phase. A Job that replaces only
+// failed pods keeps its finalizer on one until then.
+func (c Cluster) failJobPod(ctx context.Context, o kube.Object) error {
+	pods := c.Client.CoreV1().Pods(o.Namespace)
+	pod, err := pods.Get(ctx, o.Name, metav1.GetOptions{})
+	if err == nil && pod.UID == o.UID && !kubelet.Finished(pod) {
+		pod.Status.Phase = corev1.PodFailed
+		_, err = pods.UpdateStatus(ctx, pod, metav1.UpdateOptions{})
+	}
+	return client.IgnoreNotFound(err)
 }

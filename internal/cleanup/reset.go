@@ -28,7 +28,7 @@ const (
 )
 
 // Reset removes every object that is neither in the baseline nor maintained by
-// the control plane.
+// the control plane, and restores any simulated nodes.
 func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
@@ -58,6 +58,9 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	if err != nil && obstacle != nil {
 		lines := strings.Split(obstacle.Error(), "\n")
 		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(lines[:min(len(lines), maxObstacles)], "\n  "))
+	} else if err == nil && f.Nodes != nil {
+		// This comes last, since a test's webhook or policy could have refused it.
+		return f.Nodes.Restore(ctx)
 	}
 	return err
 }

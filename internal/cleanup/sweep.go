@@ -5,6 +5,7 @@ import (
 	"slices"
 	"time"
 
+	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -102,6 +103,8 @@ func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods boo
 	return kube.ForEach(objects, func(o kube.Object) error {
 		if finishPods && o.InGracePeriod() {
 			return s.finishPod(ctx, o)
+		} else if finishPods && o.IsPod() && o.Terminating() && slices.Contains(o.Finalizers, batchv1.JobTrackingFinalizer) {
+			return s.failJobPod(ctx, o)
 		}
 		// Deleting again in the background drops the collector's finalizers, as upstream's pass does.
 		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, kube.IsCollectorFinalizer) {

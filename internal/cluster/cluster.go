@@ -21,6 +21,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/internal/report"
@@ -45,15 +46,19 @@ type Cluster struct {
 	cleanups []func() error
 
 	// The steps of Start set these.
-	paths    map[string]string
-	chosen   choice
-	guard    *process.Guard
-	server   plane.Server
-	client   *kube.Client
-	scheme   *runtime.Scheme
-	reporter *report.Reporter
-	finisher *cleanup.Finisher
-	baseline cleanup.Baseline
+	paths           map[string]string
+	schedulerBinary string
+	chosen          choice
+	guard           *process.Guard
+	server          plane.Server
+	client          *kube.Client
+	scheme          *runtime.Scheme
+	reporter        *report.Reporter
+	// These two are nil without nodes.
+	simulator *nodes.Simulator
+	scheduler *nodes.Scheduler
+	finisher  *cleanup.Finisher
+	baseline  cleanup.Baseline
 
 	mu sync.Mutex
 	// running is what may change later, when a test stops and starts the controllers.
@@ -67,7 +72,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 	c := &Cluster{config: cfg, plane: p, logger: logging.New()}
 	c.record = audit.NewRecord(c.logger)
 	steps := map[config.Host][]func(context.Context) error{
-		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.install, c.startOwnControllers, c.startFinisher},
+		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.startNodes, c.install, c.startOwnControllers, c.awaitScheduler, c.startFinisher},
 		config.Existing: {c.readManifests, c.makeGuard, c.attach, c.connect, c.meetExisting, c.install},
 		config.Alone:    {c.makeGuard, c.attach, c.connect, c.startAlone},
 	}
@@ -202,7 +207,11 @@ func (c *Cluster) startOwnControllers(ctx context.Context) error {
 }
 
 func (c *Cluster) startFinisher(context.Context) error {
-	c.finisher = cleanup.NewFinisher(cleanup.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record})
+	cluster := cleanup.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record}
+	if c.simulator != nil {
+		cluster.Nodes = c.simulator
+	}
+	c.finisher = cleanup.NewFinisher(cluster)
 	c.onStop(neverFails(c.finisher.Stop))
 	if c.config.FastNamespaceDeletion {
 		c.finisher.WatchNamespaces()
@@ -216,7 +225,7 @@ func (c *Cluster) startFinisher(context.Context) error {
 func (c *Cluster) explainer() explain.Cluster {
 	return explain.Cluster{
 		Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Collector: c.server.CollectorUser, Manager: c.server.ManagerUser,
-		Audit: c.server.Audit, Existing: c.Existing(), Fast: c.config.FastNamespaceDeletion,
+		Audit: c.server.Audit, Existing: c.Existing(), Fast: c.config.FastNamespaceDeletion, Nodes: c.config.HasNodes(),
 	}
 }
 

@@ -2,9 +2,11 @@ package cluster
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"strings"
 
+	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
@@ -32,7 +34,7 @@ type running struct {
 // findBinaries settles what runs, so that a bad setting fails before any process starts.
 func (c *Cluster) findBinaries(ctx context.Context) error {
 	request := c.config.Binaries
-	none, err := controllers.Preselect(c.config.Lists...)
+	none, err := controllers.Preselect(c.config.HasNodes(), c.config.Lists...)
 	if request.NoManager = none; err != nil {
 		return err
 	}
@@ -41,20 +43,33 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 		return err
 	}
 	found, err := fetcher.Resolve(ctx, request)
-	c.paths, c.chosen.version = found.Paths, found.Server
-	if err == nil && !none {
-		c.chosen, err = choose(ctx, c.config, found.Paths[binaries.ControllerManager], found.Manager)
+	if c.paths, c.chosen.version = found.Paths, found.Server; err != nil {
+		return err
 	}
-	return err
+	// Each of these costs a process start, so they run side by side.
+	group, ctx := errgroup.WithContext(ctx)
+	if !none {
+		group.Go(func() (err error) {
+			c.chosen, err = c.choose(ctx, c.config, found.Paths[binaries.ControllerManager], found.Manager)
+			return err
+		})
+	}
+	if c.config.HasNodes() {
+		group.Go(func() (err error) {
+			c.schedulerBinary, err = fetcher.ResolveScheduler(ctx, request, found)
+			return err
+		})
+	}
+	return group.Wait()
 }
 
 // choose asks the binary which controllers it has, unless every version has those that are wanted.
-func choose(ctx context.Context, cfg config.Config, binary string, version binaries.Version) (choice, error) {
-	selection, err := controllers.Select(controllers.KnownCatalog(), cfg.Lists...)
-	if err != nil || !selection.WithinDefault() {
+func (c *Cluster) choose(ctx context.Context, cfg config.Config, binary string, version binaries.Version) (choice, error) {
+	selection, err := controllers.Select(controllers.KnownCatalog().WithNodes(c.config.HasNodes()), cfg.Lists...)
+	if err != nil || !selection.WithinBasic() {
 		var catalog controllers.Catalog
 		if catalog, err = kcm.ReadCatalog(ctx, binary, cfg.StartTimeout); err == nil {
-			selection, err = controllers.Select(catalog, cfg.Lists...)
+			selection, err = controllers.Select(catalog.WithNodes(c.config.HasNodes()), cfg.Lists...)
 		}
 	}
 	return choice{binary: binary, version: version, selection: selection}, err
@@ -63,6 +78,9 @@ func choose(ctx context.Context, cfg config.Config, binary string, version binar
 func (c *Cluster) meetExisting(ctx context.Context) error {
 	if c.config.FastNamespaceDeletion || c.config.FinishPodDeletion {
 		c.logger.Info("FastNamespaceDeletion and FinishPodDeletion do not apply to an existing cluster")
+	}
+	if c.config.Nodes > 0 {
+		c.logger.Warn(errors.New("its own nodes run its pods; for simulated ones, start it with \"kcmenv up --nodes N\""), "Nodes and KCM_NODES do nothing on an existing cluster")
 	}
 	version, facts, err := c.askServer(ctx)
 	c.running.podsFirst = flags.PodsFirst(version, facts, c.config.Manager.Args)
@@ -88,7 +106,7 @@ func (c *Cluster) startAlone(ctx context.Context) error { return c.StartControll
 
 // StartControllers starts cfg's controllers beside an API server that is already running.
 func (c *Cluster) StartControllers(ctx context.Context, cfg config.Config) error {
-	if none, err := controllers.Preselect(cfg.Lists...); none || err != nil {
+	if none, err := controllers.Preselect(c.config.HasNodes(), cfg.Lists...); none || err != nil {
 		return err
 	}
 	cfg.StartTimeout, cfg.AttachOutput = c.config.StartTimeout, c.config.AttachOutput
@@ -104,7 +122,7 @@ func (c *Cluster) StartControllers(ctx context.Context, cfg config.Config) error
 	if err != nil {
 		return err
 	}
-	chosen, err := choose(ctx, cfg, binary, version)
+	chosen, err := c.choose(ctx, cfg, binary, version)
 	if err != nil {
 		return err
 	}
@@ -119,7 +137,7 @@ func (c *Cluster) runControllers(ctx context.Context, cfg config.Config, chosen 
 		}
 		out, errOut := cfg.Output(cfg.Manager.Out, cfg.Manager.Err)
 		now.manager, err = kcm.Start(ctx, kcm.Options{
-			Binary: chosen.binary, Controllers: chosen.selection, Server: facts, Args: cfg.Manager.Args, Out: out, Err: errOut,
+			Binary: chosen.binary, Controllers: chosen.selection, Server: facts, Nodes: c.config.HasNodes(), Args: cfg.Manager.Args, Out: out, Err: errOut,
 			Client: c.client, Collector: c.server.Collector, Others: c.server.Manager, Guard: c.guard, Timeout: cfg.StartTimeout, Logger: c.logger,
 		})
 	}
@@ -165,6 +183,8 @@ func (c *Cluster) podsFirst() bool { return c.now().podsFirst }
 func (c *Cluster) status(controller string) controllers.Status {
 	if c.Existing() {
 		return controllers.Status{State: controllers.Working}
+	} else if controller == binaries.Scheduler && c.scheduler != nil {
+		return c.scheduler.Status()
 	} else if manager := c.Manager(); manager != nil {
 		return manager.Status(controller)
 	}

@@ -28,6 +28,11 @@ func (c *Cluster) WaitForDeletion(ctx context.Context, objects ...client.Object)
 	return c.waited(c.explainer().WaitForDeletion(ctx, c.scheme, objects...))
 }
 
+// WaitForReady waits until the objects are ready, or says why they are not.
+func (c *Cluster) WaitForReady(ctx context.Context, objects ...client.Object) error {
+	return c.explainer().WaitForReady(ctx, c.scheme, objects...)
+}
+
 // DeleteAndWait deletes an object, and waits for it and for all that goes with it.
 func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, options metav1.DeleteOptions) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)

@@ -38,6 +38,7 @@ type Fields struct {
 	AttachOutput              bool
 
 	FastNamespaceDeletion, FinishPodDeletion bool
+	Nodes                                    int
 
 	Binaries binaries.Request
 	// DefaultIndexURL is the public variable, which a suite may have assigned to.
@@ -87,16 +88,20 @@ func Read(fields Fields) (Config, error) {
 	c.Artifacts = cmp.Or(v.Getenv("ARTIFACTS"), fields.Artifacts)
 	c.AttachOutput = fields.AttachOutput || v.Getenv("KUBEBUILDER_ATTACH_CONTROL_PLANE_OUTPUT") == "true"
 
-	var errs [4]error
+	var errs [5]error
 	c.FastNamespaceDeletion, errs[0] = v.boolean("KCM_FAST_NAMESPACE_DELETION", fields.FastNamespaceDeletion)
 	c.FinishPodDeletion, errs[1] = v.boolean("KCM_FINISH_POD_DELETION", fields.FinishPodDeletion)
 	c.StartTimeout, errs[2] = v.timeout("KUBEBUILDER_CONTROLPLANE_START_TIMEOUT", fields.StartTimeout)
 	if c.Host != Existing {
 		c.StopTimeout, errs[3] = v.timeout("KUBEBUILDER_CONTROLPLANE_STOP_TIMEOUT", fields.StopTimeout)
 	}
+	c.Nodes, errs[4] = v.NodeCount("Nodes", fields.Nodes)
 	c.Binaries.StartTimeout = c.StartTimeout
 	return c, errors.Join(errs[:]...)
 }
+
+// HasNodes reports whether nodes are simulated, which they are only on a cluster that kcmenv runs whole.
+func (c Config) HasNodes() bool { return c.Nodes > 0 && c.Host == Own }
 
 // Output returns where a process's two streams go, given the caller's writers.
 func (c Config) Output(out, err io.Writer) (io.Writer, io.Writer) {

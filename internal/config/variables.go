@@ -13,6 +13,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 )
 
+const maxNodes = 500
+
 // Variables are the environment variables at one moment.
 type Variables struct{ values map[string]string }
 
@@ -40,6 +42,21 @@ func (v Variables) UsesExisting(field *bool) bool {
 // ControllerList returns KCM_CONTROLLERS.
 func (v Variables) ControllerList() controllers.List {
 	return controllers.List{Origin: "KCM_CONTROLLERS", Text: v.Getenv("KCM_CONTROLLERS")}
+}
+
+// NodeCount lets KCM_NODES override the number that a field or a flag gives.
+func (v Variables) NodeCount(origin string, count int) (int, error) {
+	if text := strings.TrimSpace(v.Getenv("KCM_NODES")); text != "" {
+		var err error
+		if count, err = strconv.Atoi(text); err != nil {
+			return 0, fmt.Errorf("KCM_NODES: %q is not a number of nodes; give one from 0 to %d", text, maxNodes)
+		}
+		origin = "KCM_NODES"
+	}
+	if count < 0 || count > maxNodes {
+		return 0, fmt.Errorf("%s: cannot simulate %d nodes; give a number from 0 to %d", origin, count, maxNodes)
+	}
+	return count, nil
 }
 
 // boolean lets the variable override the field.

@@ -25,6 +25,8 @@ const (
 	CSRSigning             = "certificatesigningrequest-signing-controller"
 	VolumeBinder           = "persistentvolume-binder-controller"
 	NodeIPAM               = "node-ipam-controller"
+	NodeLifecycle          = "node-lifecycle-controller"
+	EndpointSlice          = "endpointslice-controller"
 	ResourceQuota          = "resourcequota-controller"
 
 	storageMigrator = "storage-version-migrator-controller"
@@ -46,7 +48,7 @@ var aliases = map[string][]string{
 	"device-taint-eviction-controller":     nil,
 	"disruption-controller":                nil,
 	"endpoints-controller":                 {"endpoint"},
-	"endpointslice-controller":             nil,
+	EndpointSlice:                          nil,
 	"endpointslice-mirroring-controller":   {"endpointslicemirroring"},
 	"ephemeral-volume-controller":          nil,
 	GarbageCollector:                       {"gc", "garbagecollector"},
@@ -54,10 +56,10 @@ var aliases = map[string][]string{
 	"job-controller":                       nil,
 	"kube-apiserver-serving-clustertrustbundle-publisher-controller": nil,
 	"legacy-serviceaccount-token-cleaner-controller":                 {"legacy-service-account-token-cleaner"},
-	Namespace:                   nil,
-	NodeIPAM:                    {"nodeipam"},
-	"node-lifecycle-controller": {"nodelifecycle"},
-	"node-route-controller":     {"route"},
+	Namespace:               nil,
+	NodeIPAM:                {"nodeipam"},
+	NodeLifecycle:           {"nodelifecycle"},
+	"node-route-controller": {"route"},
 	"persistentvolume-attach-detach-controller": {"attachdetach"},
 	VolumeBinder:                                  nil,
 	"persistentvolume-expander-controller":        nil,
@@ -94,24 +96,37 @@ type Preset struct {
 	Controllers []string
 }
 
-// Presets returns the presets, the default first.
-func Presets() []Preset {
-	return []Preset{
-		{"default", []string{Namespace, GarbageCollector, PVCProtection}},
-		{"accounts", []string{ServiceAccount, ServiceAccountToken, RootCAPublisher, ClusterRoleAggregation}},
-		{"storage", []string{PVProtection, VolumeBinder, "ephemeral-volume-controller", VACProtection}},
-		{"workloads", []string{
-			"deployment-controller", "replicaset-controller", "replicationcontroller-controller",
-			"statefulset-controller", "daemonset-controller", "job-controller", "cronjob-controller",
-			"ttl-after-finished-controller", "disruption-controller",
-		}},
-	}
-}
+// Basic returns the controllers that run by default without nodes. Every version has them.
+func Basic() []string { return []string{Namespace, GarbageCollector, PVCProtection} }
 
 // A Catalog is the set of controllers that a kube-controller-manager has.
 type Catalog struct {
 	names        sets.Set[string]
 	offByDefault sets.Set[string]
+	nodes        bool
+}
+
+// WithNodes returns the catalog for a cluster that has simulated nodes, or has none.
+func (c Catalog) WithNodes(nodes bool) Catalog {
+	c.nodes = nodes
+	return c
+}
+
+// Presets returns the presets, the default first. With nodes, the default includes what pods need.
+func (c Catalog) Presets() []Preset {
+	basic := Preset{"default", Basic()}
+	accounts := Preset{"accounts", []string{ServiceAccount, ServiceAccountToken, RootCAPublisher, ClusterRoleAggregation}}
+	storage := Preset{"storage", []string{PVProtection, VolumeBinder, "ephemeral-volume-controller", VACProtection}}
+	workloads := Preset{"workloads", []string{
+		"deployment-controller", "replicaset-controller", "replicationcontroller-controller",
+		"statefulset-controller", "daemonset-controller", "job-controller", "cronjob-controller",
+		"ttl-after-finished-controller", "disruption-controller",
+	}}
+	if c.nodes {
+		endpoints := []string{"endpoints-controller", EndpointSlice, "endpointslice-mirroring-controller"}
+		basic.Controllers = slices.Concat(basic.Controllers, workloads.Controllers, storage.Controllers, endpoints)
+	}
+	return []Preset{basic, accounts, storage, workloads}
 }
 
 // KnownCatalog stands in for a binary's own catalog where none is at hand.

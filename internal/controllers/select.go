@@ -37,8 +37,8 @@ func Select(catalog Catalog, lists ...List) (Selection, error) {
 
 // Preselect judges lists before there is a binary to ask. It reports whether they
 // are sure to select nothing, and fails on what no binary could accept.
-func Preselect(lists ...List) (none bool, err error) {
-	selection, err := Select(KnownCatalog(), lists...)
+func Preselect(nodes bool, lists ...List) (none bool, err error) {
+	selection, err := Select(KnownCatalog().WithNodes(nodes), lists...)
 	var unknown *unknownError
 	if errors.As(err, &unknown) && !unknown.typo {
 		return false, nil
@@ -90,7 +90,7 @@ func (c Catalog) group(word string) ([]string, bool) {
 	case "*", "all":
 		return sets.List(c.names.Difference(c.offByDefault)), true
 	}
-	for _, preset := range Presets() {
+	for _, preset := range c.Presets() {
 		if preset.Name == word {
 			return sets.List(c.names.Intersection(sets.New(preset.Controllers...))), true
 		}
@@ -139,10 +139,10 @@ func (s Selection) Has(name string) bool {
 // error if it cannot run.
 func (s Selection) Named(name string) bool { return s.named[name] }
 
-// WithinDefault reports whether the selection holds only controllers that every
+// WithinBasic reports whether the selection holds only controllers that every
 // supported version has, so that there is no need to ask the binary.
-func (s Selection) WithinDefault() bool {
-	return sets.New(Presets()[0].Controllers...).HasAll(s.Names()...)
+func (s Selection) WithinBasic() bool {
+	return sets.New(Basic()...).HasAll(s.Names()...)
 }
 
 // Split divides the selection between the garbage collector's process and the

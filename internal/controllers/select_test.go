@@ -94,10 +94,10 @@ func TestTheBinaryDecidesWhichControllersExist(t *testing.T) {
 	_, err = controllers.ParseCatalog("usage: etcd")
 	kit.WantError(t, err, "lists no controllers")
 
-	if none, err := controllers.Preselect(controllers.List{Text: "future-thing"}); none || err != nil {
+	if none, err := controllers.Preselect(false, controllers.List{Text: "future-thing"}); none || err != nil {
 		t.Errorf("a name that may be new got %t, %v before the binary was asked", none, err)
 	}
-	_, err = controllers.Preselect(controllers.List{Text: "namespce"})
+	_, err = controllers.Preselect(false, controllers.List{Text: "namespce"})
 	kit.WantError(t, err, "did you mean")
 }
 
@@ -108,7 +108,7 @@ func TestRealHelpIsRead(t *testing.T) {
 	kit.Must(t, err)
 	all, err := controllers.Select(catalog, controllers.List{Text: "*"})
 	kit.Must(t, err)
-	for _, preset := range controllers.Presets() {
+	for _, preset := range catalog.Presets() {
 		if missing := sets.New(preset.Controllers...).Delete(all.Names()...).Delete(controllers.VACProtection); len(missing) > 0 {
 			t.Errorf("the binary lacks %v of the preset %s", sets.List(missing), preset.Name)
 		}
@@ -123,7 +123,7 @@ func TestSpellingDoesNotMatter(t *testing.T) {
 	random, names := rand.New(rand.NewPCG(7, 7)), controllers.KnownCatalog().Names()
 	pick := func(options []string) string { return options[random.IntN(len(options))] }
 	for range 500 {
-		want, text := sets.New(controllers.Presets()[0].Controllers...), ""
+		want, text := sets.New(controllers.Basic()...), ""
 		for range random.IntN(8) {
 			name, sign := pick(names), pick([]string{"+", "-"})
 			if want.Insert(name); sign == "-" {

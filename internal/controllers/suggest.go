@@ -37,7 +37,7 @@ func (c Catalog) unknown(origin, word string) *unknownError {
 	for _, name := range c.Names() {
 		candidates = append(append(candidates, name), Aliases(name)...)
 	}
-	for _, preset := range Presets() {
+	for _, preset := range c.Presets() {
 		candidates = append(candidates, preset.Name)
 	}
 	nearest, least := "", math.MaxInt

@@ -1,4 +1,4 @@
-// Package explain waits for deletions, and says why one is stuck. It changes
+// Package explain waits for objects to go or to be ready, and says why they do not. It changes
 // nothing: it reads, and makes dry runs to learn what admission would say.
 package explain
 
@@ -41,15 +41,18 @@ type Cluster struct {
 	Existing bool
 	// Fast is set if FastNamespaceDeletion is on.
 	Fast bool
+	// Nodes is set if the cluster has simulated nodes.
+	Nodes bool
 }
 
 // An explainer follows the chain of causes from some objects.
 type explainer struct {
 	Cluster
 	causes
-	subject  kube.Object
-	api      kube.API
-	listings map[string]kube.Listing
+	diagnosis *diagnosis
+	subject   kube.Object
+	api       kube.API
+	listings  map[string]kube.Listing
 	// owned is each listing by the UID of the owner.
 	owned map[string]map[types.UID][]kube.Object
 	// hung is set once a dry run has gone unanswered, as the next would too.
@@ -70,7 +73,7 @@ func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit in
 	if err != nil {
 		return []string{err.Error()}
 	}
-	e := &explainer{Cluster: c, causes: newCauses(limit), api: api, listings: map[string]kube.Listing{}, owned: map[string]map[types.UID][]kube.Object{}}
+	e := &explainer{Cluster: c, causes: newCauses(limit), diagnosis: newDiagnosis(c), api: api, listings: map[string]kube.Listing{}, owned: map[string]map[types.UID][]kube.Object{}}
 	for _, e.subject = range ownersFirst(objects) {
 		if before := len(e.lines); e.visit(e.subject) {
 			if e.explainVisited(ctx, e.subject); len(e.lines) == before && ctx.Err() == nil {

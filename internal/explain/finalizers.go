@@ -14,6 +14,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
 const (
@@ -145,19 +146,6 @@ func (e *explainer) countBlockers(ctx context.Context, o kube.Object) {
 	}
 }
 
-func (e *explainer) explainPod(ctx context.Context, o kube.Object) {
-	pod, err := e.Client.CoreV1().Pods(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
-	switch {
-	case err != nil || pod.Spec.NodeName == "" || ptr.Deref(pod.DeletionGracePeriodSeconds, 1) == 0:
-	case e.refusesDelete(ctx, kube.Identity{}, o):
-	case e.Existing:
-		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet has confirmed its deletion; "+
-			"FinishPodDeletion does not apply to an existing cluster", pod.Spec.NodeName))
-	default:
-		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet will confirm its deletion; set FinishPodDeletion", pod.Spec.NodeName))
-	}
-}
-
 // claimInUse reports, and says, whether a scheduled pod holds a claim.
 func (e *explainer) claimInUse(ctx context.Context, claim kube.Object) bool {
 	pods, err := e.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{})
@@ -167,10 +155,7 @@ func (e *explainer) claimInUse(ctx context.Context, claim kube.Object) bool {
 	var users []kube.Object
 	var names []string
 	for _, pod := range pods.Items {
-		mounts := slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool {
-			return v.PersistentVolumeClaim != nil && v.PersistentVolumeClaim.ClaimName == claim.Name ||
-				v.Ephemeral != nil && pod.Name+"-"+v.Name == claim.Name
-		})
+		mounts := slices.ContainsFunc(pod.Spec.Volumes, func(v corev1.Volume) bool { return kubelet.ClaimOf(&pod, v) == claim.Name })
 		if mounts && pod.Spec.NodeName != "" {
 			users, names = append(users, kube.Object{Kind: kube.PodKind(), ObjectMeta: pod.ObjectMeta}), append(names, "Pod "+pod.Name)
 		}

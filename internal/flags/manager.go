@@ -5,6 +5,7 @@ import (
 	"slices"
 	"strings"
 
+	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
@@ -18,6 +19,20 @@ type ServerFacts struct {
 	ServiceAccountKey string
 	// SigningCert and SigningKey are the files of a CA that it trusts for clients.
 	SigningCert, SigningKey string
+	// ServiceRanges is the range of Service addresses, or one of each family with a comma between.
+	ServiceRanges string
+}
+
+// IPFamilies returns the cluster's families, the primary one first.
+func (f ServerFacts) IPFamilies() (families []corev1.IPFamily) {
+	for addresses := range strings.SplitSeq(f.ServiceRanges, ",") {
+		if strings.Contains(addresses, ":") {
+			families = append(families, corev1.IPv6Protocol)
+		} else {
+			families = append(families, corev1.IPv4Protocol)
+		}
+	}
+	return families
 }
 
 // Manager describes one kube-controller-manager process.
@@ -29,6 +44,8 @@ type Manager struct {
 	Dir string
 	// Secondary is set when another process serves any port that the caller asks for.
 	Secondary bool
+	// Nodes is set if the cluster has simulated nodes.
+	Nodes bool
 }
 
 // Args returns the command line, with the caller's flags laid over ours.
@@ -83,6 +100,8 @@ func (m Manager) defaults() map[string][]string {
 	// A quota on a new kind waits for this. A recount can miss an object that is
 	// just being created, so it must not be much more frequent.
 	supply(m.Controllers.Has(controllers.ResourceQuota), "resource-quota-sync-period", "10s")
+	// Simulated nodes send no heartbeats, and a pause in a debugger must not fail them.
+	supply(m.Nodes && m.Controllers.Has(controllers.NodeLifecycle), "node-monitor-grace-period", "87600h")
 	// "*" leaves it idle, as upstream does.
 	supply(m.Controllers.Named(controllers.NodeIPAM), "allocate-node-cidrs", "true")
 	supply(m.Controllers.Named(controllers.NodeIPAM), "cluster-cidr", "10.244.0.0/16")

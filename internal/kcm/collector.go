@@ -22,7 +22,7 @@ const (
 type collector struct {
 	*program
 	crds *crds
-	// downSince is when a stream of CRDs began to keep the collector down. It needs mu.
+	// downSince is when a stream of CRDs began to keep the collector down. Only crdChanged uses it.
 	downSince time.Time
 	hasRun    bool
 }
@@ -31,17 +31,17 @@ type collector struct {
 // running collector is left alone, because it must see the CRD's objects being
 // deleted. One that is still starting would wait 30 s for the kind, so it restarts.
 func (c *collector) crdChanged(removed bool) {
-	c.update(func() {
+	c.RestartIf(func(ready, paused bool) bool {
 		switch {
-		case removed && c.ready:
-			return
-		case c.ready || c.paused || c.downSince.IsZero():
+		case removed && ready:
+			return false
+		case ready || paused || c.downSince.IsZero():
 			c.downSince = time.Now()
 		case time.Since(c.downSince) > longSuspension:
 			c.downSince = time.Now()
 			c.Logger.Info("garbage collection is suspended for as long as CRDs keep coming and going")
 		}
-		c.endRun()
+		return true
 	})
 }
 
@@ -51,15 +51,15 @@ func (c *collector) run(ctx context.Context) error {
 		kube.Sleep(ctx, quietAfterCRD)
 	}
 	c.hasRun = true
-	c.awaitServer(ctx)
+	c.Client.AwaitHealth(ctx)
 	api := c.crds.awaitDiscovery(ctx, c.Client)
 	stall := c.crds.warm(ctx, c.Client, api)
-	return c.runProcess(ctx, func(ctx context.Context, p *process.Process) error {
-		err := awaitLog(ctx, p, func(lines string) (bool, error) {
+	return c.Guard.RunWith(ctx, c.command, func(ctx context.Context, p *process.Process) error {
+		err := p.AwaitLog(ctx, func(lines string) (bool, error) {
 			return strings.Contains(lines, collectorReady), skippedError(lines, c.selection)
 		})
 		if err == nil {
-			c.setReady(ctx)
+			c.SetReady(ctx)
 			c.collectStranded(ctx)
 		}
 		return err
@@ -79,11 +79,11 @@ func (c *collector) watchConversions(ctx context.Context, api kube.API, stall er
 		return
 	}
 	c.Logger.Error(stall, "garbage collection is held up by a conversion webhook")
-	c.setStall(ctx, stall)
+	c.SetStall(ctx, stall)
 	for stall != nil && kube.Sleep(ctx, conversionCheck) {
 		stall = c.crds.warm(ctx, c.Client, api)
 	}
 	if ctx.Err() == nil {
-		c.restart()
+		c.Restart()
 	}
 }

@@ -31,6 +31,8 @@ type Options struct {
 	Binary      string
 	Controllers controllers.Selection
 	Server      flags.ServerFacts
+	// Nodes is set if the cluster has simulated nodes.
+	Nodes bool
 	// Args, Out and Err are the caller's.
 	Args     *envtest.Arguments
 	Out, Err io.Writer
@@ -126,7 +128,7 @@ func (m *Manager) followCRDs(lifetime context.Context) (listed func(context.Cont
 		}, func(err error) {
 			if kube.Unreachable(err) {
 				for _, p := range m.programs() {
-					p.restart()
+					p.Restart()
 				}
 			} else if (err == nil || kube.Refused(err)) && len(first) == 0 {
 				first <- err
@@ -158,7 +160,7 @@ func (m *Manager) supervise(lifetime context.Context, p *program, run func(conte
 		retrying := func(exit error) {
 			m.options.Logger.Info("kube-controller-manager failed to start; trying again", "reason", exit.Error())
 		}
-		if death := p.supervise(lifetime, run, retrying); death != nil && m.started.Load() {
+		if death := p.Supervise(lifetime, run, retrying); death != nil && m.started.Load() {
 			m.options.Logger.Error(death, "kube-controller-manager has died; "+consequence)
 		}
 	})
@@ -178,7 +180,7 @@ func (m *Manager) Stop() error {
 	m.running.Wait()
 	var deaths []error
 	for _, p := range m.programs() {
-		deaths = append(deaths, p.death)
+		deaths = append(deaths, p.Death())
 	}
 	return errors.Join(deaths...)
 }
@@ -190,7 +192,7 @@ func (m *Manager) PauseCollector() error {
 	if m.collector == nil {
 		return errNoCollector
 	}
-	return m.collector.pause()
+	return m.collector.Pause()
 }
 
 // ResumeCollector returns once the garbage collector works again.
@@ -200,8 +202,8 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 	}
 	ctx, cancel := kube.WithDefaultTimeout(ctx, m.options.Timeout)
 	defer cancel()
-	m.collector.resume()
-	if err := m.collector.awaitReady(ctx); err != nil {
+	m.collector.Resume()
+	if err := m.collector.AwaitReady(ctx); err != nil {
 		return fmt.Errorf("wait for the garbage collector: %w", err)
 	}
 	return nil
@@ -211,7 +213,7 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 func (m *Manager) Status(controller string) controllers.Status {
 	for _, p := range m.programs() {
 		if p.selection.Has(controller) {
-			return p.status()
+			return p.Status()
 		}
 	}
 	return controllers.Status{Controller: controller, State: controllers.Off}

@@ -11,7 +11,6 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -25,7 +24,6 @@ const (
 	// quietSpell is how long a process that awaits no cache must have been
 	// silent to count as ready. Some controllers log nothing that tells.
 	quietSpell = time.Second
-	logPoll    = 5 * time.Millisecond
 )
 
 var (
@@ -34,18 +32,6 @@ var (
 	skipped    = regexp.MustCompile(`(Controller is disabled by a feature gate|Warning: skipping controller|Skipping a cloud provider controller)".*?\bcontroller"?[=:]"([a-z0-9-]+)"(?:.*requiredFeatureGates"?[=:](\S*\]))?`)
 	missingAPI = regexp.MustCompile(`failed to list \*(\S+): the server could not find the requested resource`)
 )
-
-// awaitLog gives ready the lines that the process has logged since the last call, until it accepts them.
-func awaitLog(ctx context.Context, p *process.Process, ready func(lines string) (bool, error)) error {
-	for {
-		if ok, err := ready(p.NewLines()); ok || err != nil {
-			return err
-		}
-		if !kube.Sleep(ctx, logPoll) {
-			return ctx.Err()
-		}
-	}
-}
 
 // awaitControllers waits for the controllers other than the garbage collector.
 func awaitControllers(ctx context.Context, p *process.Process, selection controllers.Selection) error {
@@ -57,7 +43,7 @@ func awaitControllers(ctx context.Context, p *process.Process, selection control
 	}
 	var awaited, synced int
 	var lastLine time.Time
-	return awaitLog(ctx, p, func(lines string) (bool, error) {
+	return p.AwaitLog(ctx, func(lines string) (bool, error) {
 		if lines != "" {
 			lastLine = time.Now()
 		}
@@ -95,7 +81,7 @@ func skippedError(output string, selection controllers.Selection) error {
 // log does not say which one wants the API.
 func missingAPIError(goType string, selection controllers.Selection) error {
 	suspects := slices.DeleteFunc(selection.Names(), func(name string) bool {
-		return !selection.Named(name) || slices.Contains(controllers.Presets()[0].Controllers, name)
+		return !selection.Named(name) || slices.Contains(controllers.Basic(), name)
 	})
 	if len(suspects) == 0 {
 		return nil

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/supervisor"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
@@ -34,19 +35,19 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, runs: make(chan fakeRun, 100), outcome: make(chan error, 1)}
-	r.collector = &collector{program: &program{Options: Options{Logger: r.logged.Logger()}, supervisor: newSupervisor()}}
+	r.collector = &collector{program: &program{Options: Options{Logger: r.logged.Logger()}, Supervisor: supervisor.New()}}
 	lifetime, stop := context.WithCancel(t.Context())
 	r.stop = stop
 	var alive atomic.Int32
 	go func() {
-		r.outcome <- r.supervise(lifetime, func(ctx context.Context) error {
+		r.outcome <- r.Supervise(lifetime, func(ctx context.Context) error {
 			if alive.Add(1) > 1 {
 				t.Error("two runs overlap")
 			}
 			defer alive.Add(-1)
 			run := fakeRun{
 				interrupted: ctx.Done(), end: make(chan error),
-				becomeReady: func() { r.setReady(ctx) }, reportsStall: func(err error) { r.setStall(ctx, err) },
+				becomeReady: func() { r.SetReady(ctx) }, reportsStall: func(err error) { r.SetStall(ctx, err) },
 			}
 			r.runs <- run
 			select {
@@ -68,7 +69,7 @@ func (r *rig) next() (run fakeRun) {
 
 func (r *rig) wantState(want controllers.State) {
 	r.t.Helper()
-	if got := r.status(); got.State != want {
+	if got := r.Status(); got.State != want {
 		r.t.Fatalf("it %s, but should be in state %d", got, want)
 	}
 }
@@ -90,7 +91,7 @@ func TestABurstOfCRDsCostsOneRestart(t *testing.T) {
 	r := newRig(t)
 	first := r.next()
 	first.becomeReady()
-	kit.Must(t, r.awaitReady(t.Context()))
+	kit.Must(t, r.AwaitReady(t.Context()))
 	for range 20 {
 		r.crdChanged(false)
 	}
@@ -127,7 +128,7 @@ func TestALongSuspensionIsLogged(t *testing.T) {
 	if r.logged.String() != "" {
 		t.Errorf("logged at once: %s", &r.logged)
 	}
-	r.update(func() { r.downSince = time.Now().Add(-2 * longSuspension) })
+	r.downSince = time.Now().Add(-2 * longSuspension)
 	r.crdChanged(false)
 	kit.WantText(t, r.logged.String(), "suspended")
 }
@@ -136,7 +137,7 @@ func TestPauseWaitsForTheProcessAndOutlastsRestarts(t *testing.T) {
 	r := newRig(t)
 	run, paused := r.next(), make(chan error, 1)
 	run.becomeReady()
-	go func() { paused <- r.pause() }()
+	go func() { paused <- r.Pause() }()
 	<-run.interrupted
 	if len(paused) > 0 {
 		t.Fatal("pause returned while the process ran")
@@ -145,18 +146,18 @@ func TestPauseWaitsForTheProcessAndOutlastsRestarts(t *testing.T) {
 	kit.Must(t, <-paused)
 
 	r.crdChanged(false)
-	r.restart()
-	kit.Must(t, r.pause())
+	r.Restart()
+	kit.Must(t, r.Pause())
 	r.wantState(controllers.Paused)
-	if err := r.awaitReady(t.Context()); !errors.Is(err, errPausedAgain) || len(r.runs) > 0 {
+	if err := r.AwaitReady(t.Context()); !errors.Is(err, supervisor.ErrPausedAgain) || len(r.runs) > 0 {
 		t.Fatalf("got %v and %d runs while paused", err, len(r.runs))
 	}
-	r.resume()
+	r.Resume()
 	run = r.next()
 	run.becomeReady()
-	r.resume()
+	r.Resume()
 	r.wantInterrupted(run, false)
-	kit.Must(t, r.awaitReady(t.Context()))
+	kit.Must(t, r.AwaitReady(t.Context()))
 }
 
 func TestResumeTriesAgainAfterAStall(t *testing.T) {
@@ -164,10 +165,10 @@ func TestResumeTriesAgainAfterAStall(t *testing.T) {
 	run, stall := r.next(), errors.New("the webhook is down")
 	run.reportsStall(stall)
 	r.wantState(controllers.Stalled)
-	if err := r.awaitReady(t.Context()); !errors.Is(err, stall) {
+	if err := r.AwaitReady(t.Context()); !errors.Is(err, stall) {
 		t.Fatalf("got %v, want the stall", err)
 	}
-	r.resume()
+	r.Resume()
 	r.wantInterrupted(run, true)
 	run.reportsStall(stall)
 	r.wantState(controllers.Starting)
@@ -180,7 +181,7 @@ func TestWhichExitsAreDeaths(t *testing.T) {
 		runs  int
 	}{
 		"an exit after readiness":  {true, process.ExitError{}, 1},
-		"an exit before readiness": {false, process.ExitError{}, launchAttempts},
+		"an exit before readiness": {false, process.ExitError{}, supervisor.LaunchAttempts},
 		"a skipped controller":     {false, errors.New("skipped"), 1},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -194,7 +195,7 @@ func TestWhichExitsAreDeaths(t *testing.T) {
 			}
 			kit.Eventually(t, func() error { return kit.Unless(len(r.outcome) > 0, "the supervisor goes on") })
 			r.wantState(controllers.Dead)
-			for _, err := range []error{<-r.outcome, r.awaitReady(t.Context()), r.pause()} {
+			for _, err := range []error{<-r.outcome, r.AwaitReady(t.Context()), r.Pause()} {
 				if !errors.Is(err, test.err) {
 					t.Errorf("got %v, want %v", err, test.err)
 				}
@@ -223,7 +224,7 @@ func TestAStopIsNoDeathAndEndsTheWait(t *testing.T) {
 	r.wantInterrupted(run, true)
 	run.end <- nil
 	kit.Must(t, <-r.outcome)
-	if err := r.awaitReady(t.Context()); !errors.Is(err, errStopped) {
+	if err := r.AwaitReady(t.Context()); !errors.Is(err, supervisor.ErrStopped) {
 		t.Errorf("got %v, want to hear of the stop", err)
 	}
 }

@@ -3,11 +3,21 @@ package kube
 import (
 	"fmt"
 	"net/http"
+	"os"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 )
+
+// WriteConfig writes a kubeconfig file that only this user can read.
+func WriteConfig(path string, config *rest.Config) error {
+	content, err := EncodeConfigs(map[string]*rest.Config{UserAgent: config}, UserAgent)
+	if err != nil {
+		return err
+	}
+	return os.WriteFile(path, content, 0o600)
+}
 
 // EncodeConfigs returns a self-contained kubeconfig with a context for each config,
 // named by its key.

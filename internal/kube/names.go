@@ -4,6 +4,7 @@ package kube
 const (
 	APIServerUser = "system:apiserver"
 	ManagerUser   = "system:kube-controller-manager"
+	SchedulerUser = "system:kube-scheduler"
 	// ControllerAccounts begins the name of each controller on a real cluster.
 	ControllerAccounts = "system:serviceaccount:kube-system:"
 	CollectorUser      = ControllerAccounts + "generic-garbage-collector"

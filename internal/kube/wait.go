@@ -53,6 +53,11 @@ func Sleep(ctx context.Context, pause time.Duration) bool {
 	}
 }
 
+// AwaitHealth waits out an outage, or until ctx ends. kube-controller-manager would give up after ten seconds.
+func (c *Client) AwaitHealth(ctx context.Context) {
+	_ = Poll(ctx, func() (bool, error) { return c.Healthy(ctx), nil }) // The caller looks at ctx.
+}
+
 // AwaitDefaultNamespace waits until a new API server can be used. Like envtest, it
 // puts up with failed requests for five seconds, but it also says why they fail.
 func (c *Client) AwaitDefaultNamespace(ctx context.Context) error {

@@ -77,6 +77,7 @@ func (p *Plane) Facts() flags.ServerFacts {
 	facts := flags.ServerFacts{
 		FeatureGates:      given.Values("feature-gates"),
 		EmulatedVersion:   given.Values("emulated-version"),
+		ServiceRanges:     given.Value("service-cluster-ip-range"),
 		ServiceAccountKey: cmp.Or(given.Value("service-account-signing-key-file"), filepath.Join(p.server().CertDir, "sa-signer.key")),
 	}
 	if p.signer != nil {

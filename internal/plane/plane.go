@@ -41,6 +41,8 @@ type Server struct {
 	Admin, Own *rest.Config
 	// Collector and Manager are for the two controller-manager processes.
 	Collector, Manager *rest.Config
+	// Scheduler is nil unless there are simulated nodes.
+	Scheduler *rest.Config
 	// CollectorUser and ManagerUser are who those act as. They are empty unless the server is ours.
 	CollectorUser, ManagerUser kube.Identity
 	// Audit is nil unless the audit log is ours.

@@ -53,11 +53,14 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	}
 	s.CollectorUser = kube.Identity{UserName: kube.CollectorUser, Groups: p.collectorGroups()}
 	s.ManagerUser = kube.Identity{UserName: kube.ManagerUser, Groups: []string{kube.AdminGroup}}
-	var errs [4]error
+	var errs [5]error
 	s.Admin, errs[0] = p.user("admin", kube.AdminGroup)
 	s.Own, errs[1] = p.user(kube.OwnUser, kube.AdminGroup)
 	s.Collector, errs[2] = p.user(s.CollectorUser.UserName, s.CollectorUser.Groups...)
 	s.Manager, errs[3] = p.user(s.ManagerUser.UserName, s.ManagerUser.Groups...)
+	if o.Config.HasNodes() {
+		s.Scheduler, errs[4] = p.user(kube.SchedulerUser, kube.AdminGroup)
+	}
 	if err := cmp.Or(errs[:]...); err != nil {
 		return s, err
 	}

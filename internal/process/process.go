@@ -7,7 +7,11 @@ import (
 	"os/exec"
 	"strings"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 )
+
+const logPoll = 5 * time.Millisecond
 
 // registerScript enters the process in the janitor's registry before it
 // becomes the real program, so that it never runs unregistered.
@@ -73,6 +77,28 @@ func (g *Guard) Run(ctx context.Context, c Command) error {
 	return err
 }
 
+// RunWith runs a process, and the tasks beside it, until ctx ends or any of them fails. The end of ctx is no error.
+func (g *Guard) RunWith(ctx context.Context, c Command, tasks ...func(context.Context, *Process) error) error {
+	if ctx.Err() != nil {
+		return nil //nolint:nilerr // An interruption is no failure.
+	}
+	running, err := g.Start(c)
+	if err != nil {
+		return err
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.Go(func() error { return running.WaitOrKill(ctx) })
+	for _, task := range tasks {
+		group.Go(func() error {
+			if err := task(ctx, running); ctx.Err() == nil {
+				return err
+			}
+			return nil
+		})
+	}
+	return group.Wait()
+}
+
 // WaitOrKill returns an ExitError if the process exits by itself. If ctx ends
 // first, it kills the process and its children, waits for that, and returns nil.
 func (p *Process) WaitOrKill(ctx context.Context) error {
@@ -87,6 +113,20 @@ func (p *Process) WaitOrKill(ctx context.Context) error {
 		killGroup(p.cmd.Process.Pid)
 		<-p.done
 		return nil
+	}
+}
+
+// AwaitLog gives ready the lines that the process has logged since the last call, until it accepts them.
+func (p *Process) AwaitLog(ctx context.Context, ready func(lines string) (bool, error)) error {
+	for {
+		if ok, err := ready(p.NewLines()); ok || err != nil {
+			return err
+		}
+		select {
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(logPoll):
+		}
 	}
 }
 

@@ -80,7 +80,7 @@ func withDependents(all []kube.Object, wanted func(kube.Object) bool) []kube.Obj
 // failures goes back before the window if a death back then may still matter.
 func (w Window) failures(unreadable bool) (entries []string) {
 	since := w.opened
-	if unreadable || slices.ContainsFunc(controllers.Presets()[0].Controllers, func(name string) bool { return w.Status(name).State == controllers.Dead }) {
+	if unreadable || slices.ContainsFunc(controllers.Basic(), func(name string) bool { return w.Status(name).State == controllers.Dead }) {
 		since = time.Time{}
 	}
 	for _, failure := range w.Logger.ErrorsSince(since) {

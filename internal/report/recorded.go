@@ -51,7 +51,7 @@ func (w Window) recorded() (r recorded) {
 		}
 	}
 	// A suite's own tear-down comes before the report, and may have taken the pods with it.
-	if len(pending) > 0 {
+	if len(pending) > 0 && !w.Nodes {
 		r.pending = []string{fmt.Sprintf("%s: was still Pending when it was deleted, because there is no scheduler and no kubelet, and nobody wrote its status",
 			explain.NameGroup("Pod", kube.QualifiedName(pending[0].Namespace, pending[0].Name), len(pending)))}
 	}

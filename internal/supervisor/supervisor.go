@@ -1,4 +1,5 @@
-package kcm
+// Package supervisor keeps a process running through restarts and pauses, and tells when it works.
+package supervisor
 
 import (
 	"context"
@@ -9,17 +10,18 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// launchAttempts is how many times in a row a process may exit before it is ready.
-const launchAttempts = 3
+// LaunchAttempts is how many times in a row a process may exit before it is ready.
+const LaunchAttempts = 3
 
+// Why AwaitReady may give up on a process that has not died.
 var (
-	errStopped     = errors.New("the controller manager has been stopped")
-	errPausedAgain = errors.New("the garbage collector was paused again before it was ready")
+	ErrStopped     = errors.New("the controller manager has been stopped")
+	ErrPausedAgain = errors.New("the garbage collector was paused again before it was ready")
 )
 
-// A supervisor keeps one process running. A run has always ended before the next
+// A Supervisor keeps one process running. A run has always ended before the next
 // begins, because two collectors that overlap delete what should be orphaned.
-type supervisor struct {
+type Supervisor struct {
 	mu sync.Mutex
 	// changed is closed, and replaced, whenever a field below changes.
 	changed chan struct{}
@@ -29,11 +31,12 @@ type supervisor struct {
 	stall, death                               error
 }
 
-func newSupervisor() *supervisor {
-	return &supervisor{changed: make(chan struct{}), interrupt: func() {}}
+// New returns a Supervisor whose process has not run yet.
+func New() *Supervisor {
+	return &Supervisor{changed: make(chan struct{}), interrupt: func() {}}
 }
 
-func (s *supervisor) update(change func()) {
+func (s *Supervisor) update(change func()) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	change()
@@ -42,7 +45,7 @@ func (s *supervisor) update(change func()) {
 }
 
 // await calls settled, with s.mu held, after each change until it is true or fails.
-func (s *supervisor) await(ctx context.Context, settled func() (bool, error)) error {
+func (s *Supervisor) await(ctx context.Context, settled func() (bool, error)) error {
 	for {
 		s.mu.Lock()
 		done, err := settled()
@@ -59,9 +62,9 @@ func (s *supervisor) await(ctx context.Context, settled func() (bool, error)) er
 	}
 }
 
-// supervise calls run again each time that it is interrupted, until lifetime ends
+// Supervise calls run again each time that it is interrupted, until lifetime ends
 // or the process dies. run returns nil if it ended because its context did.
-func (s *supervisor) supervise(lifetime context.Context, run func(context.Context) error, retrying func(error)) (death error) {
+func (s *Supervisor) Supervise(lifetime context.Context, run func(context.Context) error, retrying func(error)) (death error) {
 	defer s.update(func() { s.stopped, s.death = true, death })
 	for earlyExits := 0; lifetime.Err() == nil; {
 		ctx, interrupt := context.WithCancel(lifetime)
@@ -84,7 +87,7 @@ func (s *supervisor) supervise(lifetime context.Context, run func(context.Contex
 		}
 		// Being killed during a restart is as much a death as at any other time.
 		var exit process.ExitError
-		if earlyExits++; wasReady || earlyExits == launchAttempts || !errors.As(err, &exit) || exit.Signaled && hasWorked {
+		if earlyExits++; wasReady || earlyExits == LaunchAttempts || !errors.As(err, &exit) || exit.Signaled && hasWorked {
 			return err
 		}
 		retrying(err)
@@ -92,12 +95,13 @@ func (s *supervisor) supervise(lifetime context.Context, run func(context.Contex
 	return nil
 }
 
-// setReady and setStall take the run's context, so that an interrupted run cannot speak for the next.
-func (s *supervisor) setReady(run context.Context) {
+// SetReady notes that the process works. It takes the run's context, so that an interrupted run cannot speak for the next.
+func (s *Supervisor) SetReady(run context.Context) {
 	s.update(func() { s.ready, s.hasWorked = run.Err() == nil, true })
 }
 
-func (s *supervisor) setStall(run context.Context, stall error) {
+// SetStall notes why the process, though it runs, cannot do its work.
+func (s *Supervisor) SetStall(run context.Context, stall error) {
 	s.update(func() {
 		if run.Err() == nil {
 			s.stall = stall
@@ -105,32 +109,42 @@ func (s *supervisor) setStall(run context.Context, stall error) {
 	})
 }
 
-func (s *supervisor) restart() { s.update(s.endRun) }
+// Restart ends the current run, so that another begins.
+func (s *Supervisor) Restart() { s.update(s.endRun) }
+
+// RestartIf is Restart if wanted says so. The state that wanted is given holds until it returns.
+func (s *Supervisor) RestartIf(wanted func(ready, paused bool) bool) {
+	s.update(func() {
+		if wanted(s.ready, s.paused) {
+			s.endRun()
+		}
+	})
+}
 
 // endRun needs s.mu.
-func (s *supervisor) endRun() {
+func (s *Supervisor) endRun() {
 	s.ready, s.stall = false, nil
 	s.interrupt()
 }
 
-// awaitReady waits until the process works, or cannot.
-func (s *supervisor) awaitReady(ctx context.Context) error {
+// AwaitReady waits until the process works, or cannot.
+func (s *Supervisor) AwaitReady(ctx context.Context) error {
 	return s.await(ctx, func() (bool, error) {
 		switch {
 		case s.death != nil:
 			return false, s.death
 		case s.stopped:
-			return false, errStopped
+			return false, ErrStopped
 		case s.paused:
-			return false, errPausedAgain
+			return false, ErrPausedAgain
 		default:
 			return s.ready, s.stall
 		}
 	})
 }
 
-// pause returns once the process has ended.
-func (s *supervisor) pause() error {
+// Pause returns once the process has ended.
+func (s *Supervisor) Pause() error {
 	s.update(func() {
 		s.paused = true
 		s.endRun()
@@ -138,8 +152,8 @@ func (s *supervisor) pause() error {
 	return s.await(context.Background(), func() (bool, error) { return !s.running || !s.paused, s.death })
 }
 
-// resume also tries again after a stall, because the caller may just have cured it.
-func (s *supervisor) resume() {
+// Resume also tries again after a stall, because the caller may just have cured it.
+func (s *Supervisor) Resume() {
 	s.update(func() {
 		if s.paused || s.stall != nil {
 			s.paused = false
@@ -148,7 +162,15 @@ func (s *supervisor) resume() {
 	})
 }
 
-func (s *supervisor) status() controllers.Status {
+// Death returns why the process ended for good by itself, or nil.
+func (s *Supervisor) Death() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.death
+}
+
+// Status tells what the process is doing.
+func (s *Supervisor) Status() controllers.Status {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	switch {

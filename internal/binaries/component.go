@@ -1,0 +1,86 @@
+package binaries
+
+import (
+	"context"
+	"fmt"
+	"path/filepath"
+	"sync"
+)
+
+// A candidate is a kube-controller-manager or kube-scheduler that may not exist, or may not fit the API server.
+type candidate struct {
+	name, path string
+	// setting is what named this very binary, if anything did. A misfit is then an error.
+	setting string
+	version func() (Version, error)
+}
+
+// lookFor takes the binary that a setting names, or else looks in the asset folder, and then beside the API server.
+func (f *Fetcher) lookFor(probing context.Context, request Request, name, server string) candidate {
+	c := candidate{name: name}
+	_, c.setting = f.named(request, name)
+	c.path, _ = f.locate(request, name)
+	if c.setting == "" && server != "" && runnable(name, c.path) != nil {
+		c.path = filepath.Join(filepath.Dir(server), name)
+	}
+	c.version = sync.OnceValues(func() (Version, error) {
+		if err := runnable(name, c.path); err != nil {
+			return Version{}, err
+		}
+		return probe(probing, name, c.path)
+	})
+	return c
+}
+
+// settle accepts the candidate, or gets a binary that matches the API server.
+func (f *Fetcher) settle(ctx context.Context, c candidate, server Version, serverPlace string) (string, Version, error) {
+	if err := supported(server); err != nil {
+		return "", Version{}, err
+	}
+	v, err := c.version()
+	behind := server.Minor - v.Minor
+	if err == nil && (v.Major != server.Major || behind < 0 || behind > 1) {
+		err = fmt.Errorf("%s is version %s", c.path, v)
+	}
+	if err == nil {
+		return c.path, v, nil
+	} else if c.setting != "" {
+		return "", Version{}, fmt.Errorf("%w, but the API server %s is version %s and needs a %s of the same minor or one older; "+
+			"correct %s, or unset it to have a matching one fetched", err, serverPlace, server, c.name, c.setting)
+	}
+	set, err := f.fetchMatching(ctx, c.name, server)
+	return set.Path(c.name), set.Version, err
+}
+
+// ResolveManager finds a controller manager for an API server that is already
+// running at host, and reports serverVersion.
+func (f *Fetcher) ResolveManager(ctx context.Context, request Request, serverVersion, host string) (string, Version, error) {
+	server, ok := parseVersion(serverVersion)
+	if !ok {
+		return "", Version{}, fmt.Errorf("the API server at %s reports the unreadable version %q", host, serverVersion)
+	}
+	server.Pre = ""
+	probing, cancel := WithPatience(ctx, request.StartTimeout)
+	defer cancel()
+	return f.settle(ctx, f.lookFor(probing, request, ControllerManager, ""), server, host)
+}
+
+// ResolveScheduler finds a kube-scheduler for the API server that Resolve has found.
+func (f *Fetcher) ResolveScheduler(ctx context.Context, request Request, found Result) (path string, err error) {
+	server := found.Paths[APIServer]
+	if request.Download {
+		if err := supported(found.Server); err != nil {
+			return "", err
+		}
+		err = f.inDownloadStore(request, func() error {
+			set, err := f.fetchMatching(ctx, Scheduler, found.Server)
+			path = set.Path(Scheduler)
+			return err
+		})
+		return path, err
+	}
+	probing, cancel := WithPatience(ctx, request.StartTimeout)
+	defer cancel()
+	path, _, err = f.settle(ctx, f.lookFor(probing, request, Scheduler, server), found.Server, server)
+	return path, err
+}

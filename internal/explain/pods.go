@@ -1,0 +1,117 @@
+package explain
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/utils/ptr"
+
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+// podCause returns what follows the phase of a pod that is not ready.
+func (d *diagnosis) podCause(ctx context.Context, s subject) string {
+	pod, cause := decode[corev1.Pod](s), ""
+	switch {
+	case kubelet.Finished(pod):
+		cause = cmp.Or(pod.Status.Message, containerCause(pod))
+	case pod.Spec.NodeName == "":
+		cause = cmp.Or(s.condition(metav1.ConditionFalse, "PodScheduled"), d.schedulerCause(pod))
+	default:
+		if cause = cmp.Or(d.heldCause(ctx, pod), containerCause(pod)); cause == "" && pod.Status.Phase == corev1.PodPending {
+			cause = cmp.Or(d.volumeCause(ctx, pod), d.lastWarning(ctx, s))
+		}
+	}
+	if cause = cmp.Or(cause, s.condition(metav1.ConditionFalse, "Ready")); cause != "" {
+		return "; " + cause
+	} else if d.Existing || d.Nodes {
+		return strings.TrimSuffix(", and not Ready; "+d.lastWarning(ctx, s), "; ")
+	}
+	return ", and not Ready, because there is no scheduler and no kubelet; " + addNodes + ", or write its status with Status().Update"
+}
+
+func (d *diagnosis) schedulerCause(pod *corev1.Pod) string {
+	switch {
+	case !d.Nodes && !d.Existing:
+		return ""
+	case pod.Spec.SchedulerName != corev1.DefaultSchedulerName:
+		return fmt.Sprintf("not scheduled; is its scheduler %q running?", pod.Spec.SchedulerName)
+	case !d.Status(binaries.Scheduler).Works():
+		return "not scheduled, and kube-scheduler " + d.Status(binaries.Scheduler).String()
+	default:
+		return "not scheduled yet"
+	}
+}
+
+// heldCause says whether the test itself keeps a pod from being ready, through its node or its state.
+func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
+	if !d.Nodes {
+		return ""
+	}
+	var node *corev1.Node
+	if s, found := d.all(ctx, kube.Core("Node", false), "")[pod.Spec.NodeName]; found {
+		node = &corev1.Node{ObjectMeta: s.ObjectMeta}
+	}
+	if err := kubelet.Idle(pod.Spec.NodeName, node); err != nil {
+		return err.Error()
+	}
+	wish := kubelet.WishFor(pod, d.all(ctx, kube.NamespaceKind(), "")[pod.Namespace].Annotations)
+	if _, exits := wish.State.ExitCode(); exits || wish.State == kubelet.Ready {
+		return ""
+	}
+	held := "held in the state " + string(wish.State)
+	if wish.Inherited {
+		return fmt.Sprintf("%s by its namespace's annotation %s; call SetPodState on the namespace with PodReady", held, kubelet.StateAnnotation)
+	} else if wish.Own {
+		held += " by its annotation " + kubelet.StateAnnotation
+	}
+	return held + "; call SetPodState with PodReady"
+}
+
+// containerCause leaves out a container that only waits for its turn.
+func containerCause(pod *corev1.Pod) string {
+	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
+		if waiting := status.State.Waiting; waiting != nil && waiting.Message != "" {
+			return fmt.Sprintf("container %q waits with %s: %s", status.Name, waiting.Reason, waiting.Message)
+		} else if ended := status.State.Terminated; ended != nil && ended.ExitCode != 0 {
+			return fmt.Sprintf("container %q exited with code %d", status.Name, ended.ExitCode)
+		}
+	}
+	return ""
+}
+
+// volumeCause looks for itself, because a pod's status does not say, and its Events may be out of date.
+func (d *diagnosis) volumeCause(ctx context.Context, pod *corev1.Pod) string {
+	if !d.Nodes {
+		return ""
+	}
+	found, err := d.Client.Referenced(ctx, pod)
+	if missing := kubelet.FindMissing(pod, found).Volumes; err == nil && len(missing) > 0 {
+		return "FailedMount: " + strings.Join(missing, "; ")
+	}
+	return ""
+}
+
+// explainPod is for a pod that is being deleted.
+func (e *explainer) explainPod(ctx context.Context, o kube.Object) {
+	pod, err := e.Client.CoreV1().Pods(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
+	switch {
+	case err != nil || pod.Spec.NodeName == "" || ptr.Deref(pod.DeletionGracePeriodSeconds, 1) == 0:
+	case e.refusesDelete(ctx, kube.Identity{}, o):
+	case e.Existing:
+		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet has confirmed its deletion; "+
+			"FinishPodDeletion does not apply to an existing cluster", pod.Spec.NodeName))
+	case e.Nodes:
+		cause := cmp.Or(e.diagnosis.heldCause(ctx, pod), e.diagnosis.lastWarning(ctx, subject{Object: o}), "it has not got to it yet")
+		e.say(o, "no kubelet has confirmed its deletion: "+cause+", or delete it with a grace period of 0")
+	default:
+		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet will confirm its deletion; set FinishPodDeletion", pod.Spec.NodeName))
+	}
+}

@@ -1,0 +1,201 @@
+package explain
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+
+	appsv1 "k8s.io/api/apps/v1"
+	batchv1 "k8s.io/api/batch/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/utils/ptr"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// A subject is a whole object, of any kind.
+type subject struct {
+	kube.Object
+	content *unstructured.Unstructured
+}
+
+func subjectOf(kind kube.Kind, content *unstructured.Unstructured) subject {
+	s := subject{Object: kube.Object{Kind: kind}, content: content}
+	s.ObjectMeta = decode[metav1.PartialObjectMetadata](s).ObjectMeta
+	return s
+}
+
+// decode is for a type that fits the subject's kind, so it cannot fail.
+func decode[T metav1.PartialObjectMetadata | corev1.Pod | corev1.PersistentVolumeClaim | corev1.Service | batchv1.Job | rollout](s subject) *T {
+	var typed T
+	encoded, _ := s.content.MarshalJSON()
+	_ = json.Unmarshal(encoded, &typed)
+	return &typed
+}
+
+// condition returns the first of the types that has a status, as a phrase, or "".
+func (s subject) condition(status metav1.ConditionStatus, types ...string) string {
+	for _, c := range kube.Conditions(s.content) {
+		if c.Status == status && slices.Contains(types, c.Type) {
+			parts := slices.DeleteFunc([]string{c.Type + " is " + string(status), c.Reason, c.Message}, func(part string) bool { return part == "" })
+			return strings.Join(parts, ": ")
+		}
+	}
+	return ""
+}
+
+// A verdict is what an object's own fields say of its readiness.
+type verdict struct {
+	// lack is "" for an object that is ready.
+	lack string
+	// final is set if it can never become ready.
+	final bool
+	// slight is set if that may well be as it should, as with a kind that has no conditions.
+	// A wait for the object must heed it, but a report on a whole namespace leaves it out.
+	slight bool
+}
+
+func judge(s subject) verdict {
+	switch kind := s.Kind; {
+	case s.Terminating():
+		return verdict{lack: "it is being deleted"}
+	case s.IsPod():
+		return judgePod(s)
+	case kind.Is("jobs.batch"):
+		return judgeJob(s)
+	case kind.Is("cronjobs.batch"):
+		return verdict{} // It has nothing to roll out.
+	case kind.IsWorkload():
+		return judgeRollout(s)
+	case kind.Is("persistentvolumeclaims"):
+		return judgeClaim(decode[corev1.PersistentVolumeClaim](s))
+	case kind.Is("services"):
+		if service := decode[corev1.Service](s); service.Spec.Type == corev1.ServiceTypeLoadBalancer && len(service.Status.LoadBalancer.Ingress) == 0 {
+			return verdict{lack: "its load balancer has no address"}
+		}
+		return verdict{}
+	default:
+		return judgeConditions(s)
+	}
+}
+
+func judgePod(s subject) verdict {
+	phase, _, _ := unstructured.NestedString(s.content.Object, "status", "phase")
+	if phase == string(corev1.PodSucceeded) || phase != string(corev1.PodFailed) && s.condition(metav1.ConditionTrue, "Ready") != "" {
+		return verdict{}
+	}
+	return verdict{lack: cmp.Or(phase, string(corev1.PodPending)), final: phase == string(corev1.PodFailed)}
+}
+
+func judgeJob(s subject) verdict {
+	if s.condition(metav1.ConditionTrue, "Complete") != "" {
+		return verdict{}
+	} else if failure := s.condition(metav1.ConditionTrue, "Failed"); failure != "" {
+		return verdict{lack: failure, final: true}
+	}
+	job := decode[batchv1.Job](s)
+	if ptr.Deref(job.Spec.Suspend, false) {
+		return verdict{lack: "not complete, and suspended"}
+	}
+	return verdict{lack: fmt.Sprintf("not complete, with %d active, %d succeeded and %d failed pods", job.Status.Active, job.Status.Succeeded, job.Status.Failed)}
+}
+
+func judgeClaim(claim *corev1.PersistentVolumeClaim) verdict {
+	has, wants := claim.Status.Capacity.Storage(), claim.Spec.Resources.Requests.Storage()
+	switch {
+	case claim.Status.Phase != corev1.ClaimBound:
+		return verdict{lack: string(claim.Status.Phase) + ", and not bound to a volume"}
+	case !has.IsZero() && has.Cmp(*wants) < 0:
+		return verdict{lack: fmt.Sprintf("its volume has not grown from %s to %s", has, wants)}
+	default:
+		return verdict{}
+	}
+}
+
+// rollout has the fields of all the workloads that keep pods running.
+type rollout struct {
+	Spec struct {
+		Replicas        *int32
+		MinReadySeconds int32
+		Paused          bool
+		UpdateStrategy  struct {
+			Type          string
+			RollingUpdate struct{ Partition int32 }
+		}
+	}
+	Status struct {
+		ObservedGeneration                                          int64
+		Replicas, ReadyReplicas, AvailableReplicas, UpdatedReplicas int32
+		// These are a DaemonSet's.
+		DesiredNumberScheduled, CurrentNumberScheduled, NumberReady, NumberAvailable, UpdatedNumberScheduled int32
+	}
+}
+
+// rolloutOf gives a DaemonSet's counts the names that the other kinds use.
+func rolloutOf(s subject) (r *rollout, wanted int32) {
+	r = decode[rollout](s)
+	wanted, status := ptr.Deref(r.Spec.Replicas, 1), &r.Status
+	switch {
+	case s.Kind.Is("daemonsets.apps"):
+		wanted, status.Replicas, status.UpdatedReplicas = status.DesiredNumberScheduled, status.CurrentNumberScheduled, status.UpdatedNumberScheduled
+		status.ReadyReplicas, status.AvailableReplicas = status.NumberReady, status.NumberAvailable
+	case s.Kind.Is("replicasets.apps"), s.Kind.Is("replicationcontrollers"):
+		status.UpdatedReplicas = status.Replicas
+	}
+	return r, wanted
+}
+
+func judgeRollout(s subject) verdict {
+	r, wanted := rolloutOf(s)
+	status, toUpdate := r.Status, wanted-r.Spec.UpdateStrategy.RollingUpdate.Partition
+	var lack string
+	switch {
+	case status.ReadyReplicas < wanted:
+		lack = fmt.Sprintf("%d of %d replicas are ready", status.ReadyReplicas, wanted)
+	case status.ObservedGeneration < s.Generation:
+		lack = staleStatus(status.ObservedGeneration, s.Generation)
+	case status.UpdatedReplicas < toUpdate && r.Spec.UpdateStrategy.Type == string(appsv1.OnDeleteStatefulSetStrategyType):
+		lack = fmt.Sprintf("%d of %d replicas are updated, and under OnDelete the rest wait to be deleted", status.UpdatedReplicas, toUpdate)
+	case status.UpdatedReplicas < toUpdate:
+		lack = fmt.Sprintf("%d of %d replicas are updated", status.UpdatedReplicas, toUpdate)
+	case status.Replicas > wanted:
+		lack = fmt.Sprintf("it has %d replicas, and wants %d", status.Replicas, wanted)
+	case status.AvailableReplicas < wanted && r.Spec.MinReadySeconds > 0:
+		lack = fmt.Sprintf("%d of %d replicas have been ready for minReadySeconds", status.AvailableReplicas, wanted)
+	default:
+		return verdict{}
+	}
+	if r.Spec.Paused {
+		lack += ", and it is paused"
+	}
+	// A status that a test has written often has little more than the number of ready replicas.
+	return verdict{lack: lack, slight: status.ReadyReplicas >= wanted && status.ObservedGeneration == 0}
+}
+
+func staleStatus(observed, generation int64) string {
+	return fmt.Sprintf("its status is for generation %d, and its spec is at generation %d", observed, generation)
+}
+
+// judgeConditions takes a condition that names no generation to be current.
+func judgeConditions(s subject) verdict {
+	overall, _, _ := unstructured.NestedInt64(s.content.Object, "status", "observedGeneration")
+	stale := ""
+	for _, c := range kube.Conditions(s.content) {
+		if c.Status != metav1.ConditionTrue || c.Type != "Ready" && c.Type != "Available" {
+			continue
+		}
+		observed := cmp.Or(c.ObservedGeneration, overall, s.Generation)
+		if observed >= s.Generation {
+			return verdict{}
+		}
+		stale = c.Type + " is True, but " + staleStatus(observed, s.Generation)
+	}
+	if lack := cmp.Or(s.condition(metav1.ConditionFalse, "Ready", "Available"), s.condition(metav1.ConditionUnknown, "Ready", "Available")); lack != "" {
+		return verdict{lack: lack}
+	}
+	return verdict{lack: cmp.Or(stale, "it has no Ready or Available condition") + "; is its controller running?", slight: true}
+}

@@ -1,0 +1,218 @@
+package explain
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+	"k8s.io/utils/ptr"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
+)
+
+// WaitForReady waits until each of the objects has been ready, and otherwise says why one is not.
+func (c Cluster) WaitForReady(ctx context.Context, scheme *runtime.Scheme, objects ...client.Object) error {
+	began := time.Now()
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
+	defer cancel()
+	targets, err := c.Name(ctx, scheme, objects...)
+	if err != nil {
+		return err
+	}
+	var failed []kube.Object
+	err = kube.Poll(ctx, func() (bool, error) {
+		var refusal error
+		targets = slices.DeleteFunc(targets, func(target kube.Object) bool {
+			_, v, err := c.assess(ctx, target)
+			if kube.Refused(err) {
+				refusal = fmt.Errorf("wait for %s: %w", target, err)
+			} else if v.final {
+				failed = append(failed, target)
+			}
+			// If another error lasts, the explanation gives it.
+			return err == nil && v.lack == ""
+		})
+		return len(targets) == 0 || len(failed) > 0, refusal
+	})
+	if len(failed) > 0 {
+		return c.notReady(ctx, failed, "has failed", nil)
+	} else if err == nil || ctx.Err() == nil {
+		return err
+	}
+	return c.notReady(ctx, targets, "is not ready after "+since(began), ctx.Err())
+}
+
+// assess reads an object and judges it, with the help of other objects where its own fields do not tell.
+func (c Cluster) assess(ctx context.Context, o kube.Object) (subject, verdict, error) {
+	content, err := c.Client.Dynamic.Resource(o.Kind.GroupVersionResource).Namespace(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
+	if err != nil {
+		return subject{}, verdict{}, err
+	}
+	s := subjectOf(o.Kind, content)
+	v := judge(s)
+	switch {
+	case v.lack != "":
+	case o.Kind.Is("services"):
+		v, err = c.judgeEndpoints(ctx, decode[corev1.Service](s))
+	case o.Kind.IsWorkload() && o.Kind.Group != "batch" && c.Nodes && newDiagnosis(c).idleController("", workloadControllers(o.Kind)...) == "":
+		v, err = c.judgePods(ctx, s)
+	}
+	return s, v, err
+}
+
+func (c Cluster) judgeEndpoints(ctx context.Context, service *corev1.Service) (verdict, error) {
+	if len(service.Spec.Selector) == 0 || service.Spec.Type == corev1.ServiceTypeExternalName {
+		return verdict{}, nil
+	}
+	list, err := c.Client.DiscoveryV1().EndpointSlices(service.Namespace).List(ctx, metav1.ListOptions{LabelSelector: discoveryv1.LabelServiceName + "=" + service.Name})
+	if err != nil {
+		return verdict{}, err
+	}
+	for _, slice := range list.Items {
+		if slices.ContainsFunc(slice.Endpoints, func(endpoint discoveryv1.Endpoint) bool { return ptr.Deref(endpoint.Conditions.Ready, true) }) {
+			return verdict{}, nil
+		}
+	}
+	return verdict{lack: "it has no ready endpoint"}, nil
+}
+
+// judgePods is for a workload whose status says that it is ready. Just after a test has
+// steered or deleted one of its pods, that status is out of date.
+func (c Cluster) judgePods(ctx context.Context, s subject) (verdict, error) {
+	pods, err := c.Client.OwnedPods(ctx, s.Object)
+	ready := slices.DeleteFunc(pods, func(pod corev1.Pod) bool {
+		return !kubelet.Live(&pod) || kubelet.Condition(pod.Status, corev1.PodReady).Status != corev1.ConditionTrue
+	})
+	if _, wanted := rolloutOf(s); len(ready) < int(wanted) {
+		return verdict{lack: fmt.Sprintf("%d of %d replicas are ready", len(ready), wanted)}, err
+	}
+	return verdict{}, err
+}
+
+// notReady returns nil if the objects have become ready after all.
+func (c Cluster) notReady(ctx context.Context, targets []kube.Object, predicate string, ended error) error {
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
+	defer cancel()
+	d := newDiagnosis(c)
+	var reports []string
+	for i, target := range targets {
+		if len(reports) == maxExplained || len(reports) > 0 && grace.Err() != nil {
+			reports = append(reports, fmt.Sprintf("and up to %d more objects", len(targets)-i))
+			break
+		}
+		if lines := d.chain(grace, target); len(lines) > 0 {
+			reports = append(reports, fmt.Sprintf("%s %s:\n  %s", headline(target), predicate, strings.Join(lines, "\n  ")))
+		}
+	}
+	switch {
+	case len(reports) > 0:
+		return StuckError{report: strings.Join(reports, "\n"), ended: ended}
+	case ended == nil:
+		return errors.New(headline(targets[0]) + " " + predicate)
+	default:
+		return nil
+	}
+}
+
+// Late returns the error of a wait for something other than readiness, with all that holds the objects back.
+func (c Cluster) Late(ctx context.Context, complaint string, began time.Time, objects []kube.Object) error {
+	report := complaint + " after " + since(began)
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
+	defer cancel()
+	d := newDiagnosis(c)
+	var lines []string
+	if objects[0].IsPod() {
+		lines = d.linesWithClaims(grace, objects)
+	} else {
+		report, lines = report+", because it has no live pod", d.chain(grace, objects[0])
+	}
+	if len(lines) > 0 {
+		report += ":\n  " + strings.Join(lines, "\n  ")
+	}
+	return StuckError{report: report, ended: ctx.Err()}
+}
+
+// chain leads from an object that is not ready, through what it owns or selects, to the claims of the pods among those.
+func (d *diagnosis) chain(ctx context.Context, target kube.Object) []string {
+	s, v, err := d.assess(ctx, target)
+	switch {
+	case apierrors.IsNotFound(err):
+		return []string{target.String() + ": it does not exist; is whatever should create it running?"}
+	case err != nil:
+		return []string{fmt.Sprintf("%s: cannot be read: %v", target, printable.Error(err))}
+	case v.lack == "":
+		return nil
+	case s.Terminating():
+		return append([]string{target.String() + ": " + v.lack}, d.ExplainAll(ctx, []kube.Object{s.Object}, maxCauses)...)
+	}
+	first, below := printable.Line(target.String()+": "+d.cause(ctx, s, v)), d.below(ctx, s)
+	if s.IsPod() {
+		below = d.claimsOf(ctx, []kube.Object{s.Object})
+	}
+	return append([]string{first}, d.linesWithClaims(ctx, below)...)
+}
+
+func (d *diagnosis) linesWithClaims(ctx context.Context, objects []kube.Object) []string {
+	for _, claim := range d.claimsOf(ctx, objects) {
+		if !slices.ContainsFunc(objects, func(o kube.Object) bool { return o.UID == claim.UID }) {
+			objects = append(objects, claim)
+		}
+	}
+	lines := append(d.lines(ctx, objects), d.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), maxExplained)...)
+	if len(lines) > maxCauses {
+		return append(lines[:maxCauses], fmt.Sprintf("and %d more causes", len(lines)-maxCauses))
+	}
+	return lines
+}
+
+// below returns the pods that a Service selects, or else what an object owns, nearest first.
+func (d *diagnosis) below(ctx context.Context, s subject) (objects []kube.Object) {
+	if s.Kind.Is("services") {
+		return d.selectedPods(ctx, decode[corev1.Service](s))
+	}
+	api, err := d.Client.Discover(ctx)
+	if err != nil || s.IsPod() {
+		return nil
+	}
+	patient, cancel := context.WithTimeout(ctx, listPatience)
+	defer cancel()
+	dependents, seen := kube.ByOwner(d.Client.List(patient, api.Kinds, s.Namespace).Objects), sets.New[types.UID](s.UID)
+	for queue := dependents[s.UID]; len(queue) > 0; queue = queue[1:] {
+		if o := queue[0]; !seen.Has(o.UID) {
+			seen.Insert(o.UID)
+			if queue = append(queue, dependents[o.UID]...); o.IsPod() || o.Kind.Is("services") || mayHaveReadiness(o) {
+				objects = append(objects, o)
+			}
+		}
+	}
+	return objects
+}
+
+func (d *diagnosis) claimsOf(ctx context.Context, objects []kube.Object) (claims []kube.Object) {
+	for _, o := range kube.Filter(objects, kube.Object.IsPod) {
+		s, found := d.read(ctx, o)
+		if !found || judge(s).lack == "" {
+			continue
+		}
+		pod := decode[corev1.Pod](s)
+		for _, volume := range pod.Spec.Volumes {
+			if claim, found := d.all(ctx, kube.Core(kubelet.ClaimKind, true), pod.Namespace)[kubelet.ClaimOf(pod, volume)]; found {
+				claims = append(claims, claim.Object)
+			}
+		}
+	}
+	return claims
+}

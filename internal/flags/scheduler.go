@@ -1,0 +1,19 @@
+package flags
+
+// Scheduler returns kube-scheduler's command line.
+func Scheduler(kubeconfig string, server ServerFacts) []string {
+	args := []string{
+		"--kubeconfig=" + kubeconfig, "--secure-port=0", "--leader-elect=false",
+		// The stock limit would schedule only 50 pods a second.
+		"--kube-api-qps=10000", "--kube-api-burst=10000",
+		// This logs the line that shows it is ready, without a line for each pod.
+		"--vmodule=server=3",
+	}
+	for _, gates := range server.FeatureGates {
+		args = append(args, "--feature-gates="+gates)
+	}
+	for _, version := range server.EmulatedVersion {
+		args = append(args, "--emulated-version="+version)
+	}
+	return args
+}

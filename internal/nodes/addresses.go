@@ -1,0 +1,92 @@
+package nodes
+
+import (
+	"fmt"
+	"net/netip"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+// addresses come from 198.18.0.0/15 and 2001:2::/48, which are set aside for tests
+// and lead nowhere. Endpoints refuse loopback addresses, and a private range could
+// reach real pods when the tests themselves run in a cluster.
+type addresses struct {
+	families               []corev1.IPFamily
+	pods, hosts, balancers *pool
+}
+
+func newAddresses(families []corev1.IPFamily) *addresses {
+	return &addresses{
+		families:  families,
+		pods:      newPool(netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 18}), 16)),
+		hosts:     newPool(netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 19}), 17)),
+		balancers: newPool(netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 19, 128}), 17)),
+	}
+}
+
+// ofPod returns nothing for a pod that needs no address.
+func (a *addresses) ofPod(pod *corev1.Pod) ([]string, error) {
+	if pod.Status.PodIP != "" || !kubelet.Live(pod) {
+		return nil, nil
+	}
+	return a.pods.take(string(pod.UID), a.families)
+}
+
+// ofNode prefers an address that the test has given the node.
+func (a *addresses) ofNode(node *corev1.Node) ([]string, error) {
+	for _, address := range node.Status.Addresses {
+		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == corev1.NodeInternalIP {
+			return []string{ip.String()}, nil
+		}
+	}
+	return a.hosts.take(node.Name, a.families)
+}
+
+// A pool goes round its range, so that an address is not soon used again.
+type pool struct {
+	prefix netip.Prefix
+
+	mu      sync.Mutex
+	last    netip.Addr
+	byOwner map[string]netip.Addr
+	taken   map[netip.Addr]bool
+}
+
+func newPool(prefix netip.Prefix) *pool {
+	return &pool{prefix: prefix, last: prefix.Addr(), byOwner: map[string]netip.Addr{}, taken: map[netip.Addr]bool{}}
+}
+
+// take returns an owner's address in each family, and the same ones each time.
+func (p *pool) take(owner string, families []corev1.IPFamily) (ips []string, _ error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for !p.byOwner[owner].IsValid() {
+		if len(p.taken) == 1<<(32-p.prefix.Bits())-1 {
+			return nil, fmt.Errorf("every address of %s is in use", p.prefix)
+		}
+		if p.last = p.last.Next(); !p.prefix.Contains(p.last) {
+			p.last = p.prefix.Addr().Next()
+		}
+		if !p.taken[p.last] {
+			p.byOwner[owner], p.taken[p.last] = p.last, true
+		}
+	}
+	for _, family := range families {
+		ip := p.byOwner[owner]
+		if v4 := ip.As4(); family == corev1.IPv6Protocol {
+			ip = netip.AddrFrom16([16]byte{0x20, 0x01, 0, 2, 12: v4[0], v4[1], v4[2], v4[3]})
+		}
+		ips = append(ips, ip.String())
+	}
+	return ips, nil
+}
+
+func (p *pool) release(owner string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	delete(p.taken, p.byOwner[owner])
+	delete(p.byOwner, owner)
+}

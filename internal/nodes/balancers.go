@@ -1,0 +1,30 @@
+package nodes
+
+import (
+	"context"
+	"net/netip"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+)
+
+// syncService gives a load balancer an address, unless it has one or belongs to another implementation.
+func (s *Simulator) syncService(ctx context.Context, service *corev1.Service) error {
+	if service.Spec.Type != corev1.ServiceTypeLoadBalancer || service.Spec.LoadBalancerClass != nil ||
+		len(service.Status.LoadBalancer.Ingress) > 0 || service.DeletionTimestamp != nil {
+		return nil
+	}
+	ips, err := s.addresses.balancers.take(string(service.UID), service.Spec.IPFamilies)
+	if err != nil {
+		return err
+	}
+	if asked, err := netip.ParseAddr(service.Spec.LoadBalancerIP); err == nil {
+		ips = []string{asked.String()}
+	}
+	service = service.DeepCopy()
+	for _, ip := range ips {
+		service.Status.LoadBalancer.Ingress = append(service.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: ip})
+	}
+	_, err = s.client.CoreV1().Services(service.Namespace).UpdateStatus(ctx, service, metav1.UpdateOptions{})
+	return err
+}

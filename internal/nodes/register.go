@@ -1,0 +1,182 @@
+package nodes
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sync/errgroup"
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/retry"
+	"k8s.io/utils/ptr"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+const (
+	nodePrefix = "node-"
+	zones      = 3
+	// className is also what kind calls its default class.
+	className = "standard"
+)
+
+// freshNode returns the node with a number, counted from 1, as it is when Start returns.
+func (s *Simulator) freshNode(number int) *corev1.Node {
+	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{
+		Name:        nodePrefix + strconv.Itoa(number),
+		Labels:      map[string]string{corev1.LabelTopologyRegion: "region-1", corev1.LabelTopologyZone: "zone-" + strconv.Itoa((number-1)%zones+1)},
+		Annotations: map[string]string{kubelet.NodeAnnotation: kubelet.NodeReady},
+	}}
+	node.Labels = nodeLabels(node)
+	node.Status = s.nodeStatus(node, true)
+	return node
+}
+
+func freshClass() *storagev1.StorageClass {
+	return &storagev1.StorageClass{
+		ObjectMeta:           metav1.ObjectMeta{Name: className, Annotations: map[string]string{"storageclass.kubernetes.io/is-default-class": "true"}},
+		Provisioner:          kubelet.Provisioner,
+		AllowVolumeExpansion: ptr.To(true),
+		ReclaimPolicy:        ptr.To(corev1.PersistentVolumeReclaimDelete),
+		// The scheduler looks at a volume that binds late only once a second.
+		VolumeBindingMode: ptr.To(storagev1.VolumeBindingImmediate),
+	}
+}
+
+// registered reports whether a node is one of those that Start makes.
+func (s *Simulator) registered(name string) bool {
+	number, _ := strconv.Atoi(strings.TrimPrefix(name, nodePrefix))
+	return number >= 1 && number <= s.count && name == nodePrefix+strconv.Itoa(number)
+}
+
+// Provides reports whether an object is one that Restore brings back.
+func (s *Simulator) Provides(o kube.Object) bool {
+	return o.Kind.Is("nodes") && s.registered(o.Name) || o.Kind.Is("storageclasses.storage.k8s.io") && o.Name == className
+}
+
+// Restore undoes what tests have done to the nodes and the default class, and clears the namespaces' pod states.
+func (s *Simulator) Restore(ctx context.Context) error {
+	if err := s.register(ctx); err != nil {
+		return err
+	}
+	list, err := s.client.CoreV1().Namespaces().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, namespace := range list.Items {
+		if _, steered := namespace.Annotations[kubelet.StateAnnotation]; steered {
+			if err := s.annotate(ctx, kube.NamespaceKind(), &namespace, "", kubelet.StateAnnotation, nil); err != nil {
+				return fmt.Errorf("clear the pod state of namespace %s: %w", namespace.Name, err)
+			}
+		}
+	}
+	return nil
+}
+
+// register makes the nodes and the class, or puts them back as they were made. An etcd
+// folder of the caller's may have them from an earlier run.
+func (s *Simulator) register(ctx context.Context) error {
+	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return fmt.Errorf("list the nodes: %w", err)
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	group.SetLimit(2 * workers)
+	restore := func(subject string, try func() error) {
+		group.Go(func() error {
+			if err := retry.OnError(retry.DefaultBackoff, lostRace, try); err != nil {
+				return fmt.Errorf("set up %s: %w", subject, err)
+			}
+			return nil
+		})
+	}
+	restore("StorageClass "+className, func() error { return s.restoreClass(ctx) })
+	for number := 1; number <= s.count; number++ {
+		fresh := s.freshNode(number)
+		if !slices.ContainsFunc(list.Items, func(node corev1.Node) bool { return node.Name == fresh.Name && untouched(&node, fresh) }) {
+			restore("Node "+fresh.Name, func() error { return s.restoreNode(ctx, fresh) })
+		}
+	}
+	return group.Wait()
+}
+
+// withMetadata returns an object's metadata with what a test can change taken from fresh.
+func withMetadata(meta, fresh metav1.ObjectMeta) metav1.ObjectMeta {
+	meta.Labels, meta.Annotations, meta.Finalizers, meta.OwnerReferences = maps.Clone(fresh.Labels), maps.Clone(fresh.Annotations), nil, nil
+	return meta
+}
+
+// restored keeps the node's pod range, which cannot be changed once it is set.
+func restored(node, fresh *corev1.Node) *corev1.Node {
+	next := node.DeepCopy()
+	next.ObjectMeta, next.Spec = withMetadata(node.ObjectMeta, fresh.ObjectMeta), corev1.NodeSpec{PodCIDR: node.Spec.PodCIDR, PodCIDRs: node.Spec.PodCIDRs}
+	return next
+}
+
+func untouched(node, fresh *corev1.Node) bool {
+	return equality.Semantic.DeepEqual(node, restored(node, fresh)) && sameStatus(node.Status, fresh.Status)
+}
+
+func sameStatus(a, b corev1.NodeStatus) bool {
+	sameConditions := slices.EqualFunc(a.Conditions, b.Conditions, func(x, y corev1.NodeCondition) bool { return x.Type == y.Type && x.Status == y.Status })
+	a.Conditions, b.Conditions = nil, nil
+	return sameConditions && equality.Semantic.DeepEqual(a, b)
+}
+
+func (s *Simulator) restoreNode(ctx context.Context, fresh *corev1.Node) error {
+	nodes := s.client.CoreV1().Nodes()
+	node, err := nodes.Create(ctx, fresh, metav1.CreateOptions{})
+	if apierrors.IsAlreadyExists(err) {
+		node, err = nodes.Get(ctx, fresh.Name, metav1.GetOptions{})
+	}
+	if err != nil {
+		return err
+	}
+	// Admission taints a new node, so even that needs the update.
+	updated, err := nodes.Update(ctx, restored(node, fresh), metav1.UpdateOptions{})
+	if apierrors.IsInvalid(err) || err == nil && node.DeletionTimestamp != nil {
+		return s.replace(ctx, kube.Object{Kind: kube.Core(nodeKind, false), ObjectMeta: node.ObjectMeta})
+	} else if err != nil || sameStatus(updated.Status, fresh.Status) {
+		return err
+	}
+	updated.Status = fresh.Status
+	_, err = nodes.UpdateStatus(ctx, updated, metav1.UpdateOptions{})
+	return err
+}
+
+func (s *Simulator) restoreClass(ctx context.Context) error {
+	classes, fresh := s.client.StorageV1().StorageClasses(), freshClass()
+	class, err := classes.Get(ctx, className, metav1.GetOptions{})
+	if apierrors.IsNotFound(err) {
+		_, err = classes.Create(ctx, fresh, metav1.CreateOptions{})
+		return err
+	} else if err != nil {
+		return err
+	}
+	if fresh.ObjectMeta = withMetadata(class.ObjectMeta, fresh.ObjectMeta); equality.Semantic.DeepEqual(class, fresh) {
+		return nil
+	}
+	if _, err = classes.Update(ctx, fresh, metav1.UpdateOptions{}); apierrors.IsInvalid(err) || err == nil && class.DeletionTimestamp != nil {
+		return s.replace(ctx, kube.Object{Kind: kube.Kind{GroupVersionResource: storagev1.SchemeGroupVersion.WithResource("storageclasses")}, ObjectMeta: class.ObjectMeta})
+	}
+	return err
+}
+
+// replace removes an object that no update can restore. Its error has the attempt repeated.
+func (s *Simulator) replace(ctx context.Context, o kube.Object) error {
+	if err := s.client.SetFinalizers(ctx, o, nil, metav1.PatchOptions{}); err != nil {
+		return err
+	}
+	if err := s.client.Delete(ctx, o, metav1.DeleteOptions{}); err != nil {
+		return err
+	}
+	return apierrors.NewNotFound(o.Kind.GroupResource(), o.Name)
+}

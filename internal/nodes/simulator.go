@@ -1,0 +1,154 @@
+// Package nodes gives a cluster nodes that run nothing. It runs the real kube-scheduler,
+// and plays the kubelets, a volume provisioner and a load balancer.
+package nodes
+
+import (
+	"context"
+	"fmt"
+	"sync"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/workqueue"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+const (
+	workers = 8
+
+	firstRetry = 2 * time.Millisecond
+	// longestRetry is short, because a webhook that refuses now may be served in a moment.
+	longestRetry = 500 * time.Millisecond
+	// quietRetries is how many failures may pass before an Event tells of them.
+	quietRetries = 3
+)
+
+// The kinds of a task.
+const (
+	podKind       = "Pod"
+	nodeKind      = "Node"
+	namespaceKind = "Namespace"
+	claimKind     = "PersistentVolumeClaim"
+	volumeKind    = "PersistentVolume"
+	serviceKind   = "Service"
+)
+
+// A task is an object to bring up to date.
+type task struct{ kind, namespace, name string }
+
+// A Simulator does for a cluster what its nodes and its cloud would.
+type Simulator struct {
+	client *kube.Client
+	// count is how many nodes it registers itself.
+	count int
+	// version is the API server's, which the kubelets report as theirs.
+	version   string
+	addresses *addresses
+
+	pods       mirror[*corev1.Pod]
+	nodes      mirror[*corev1.Node]
+	namespaces mirror[*metav1.PartialObjectMetadata]
+	claims     mirror[*corev1.PersistentVolumeClaim]
+	volumes    mirror[*corev1.PersistentVolume]
+	classes    mirror[*storagev1.StorageClass]
+	services   mirror[*corev1.Service]
+
+	queue   workqueue.TypedRateLimitingInterface[task]
+	stop    context.CancelFunc
+	running sync.WaitGroup
+}
+
+// Start registers count nodes and the default StorageClass, and then works in the background.
+// Pods get an address of each family.
+func Start(ctx context.Context, client *kube.Client, count int, families []corev1.IPFamily) (*Simulator, error) {
+	info, err := client.Version(ctx)
+	if err != nil {
+		return nil, err
+	}
+	s := &Simulator{client: client, count: count, version: info.GitVersion, addresses: newAddresses(families)}
+	if err := s.register(ctx); err != nil {
+		return nil, err
+	}
+	lifetime, stop := context.WithCancel(context.Background())
+	s.stop, s.queue = stop, workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, longestRetry))
+	s.watch(lifetime)
+	for range workers {
+		s.background(func() {
+			for s.work(lifetime) {
+			}
+		})
+	}
+	return s, nil
+}
+
+// Stop ends the work, and waits for it.
+func (s *Simulator) Stop() {
+	s.stop()
+	s.queue.ShutDown()
+	s.running.Wait()
+}
+
+func (s *Simulator) background(run func()) {
+	s.running.Add(1)
+	go func() {
+		defer s.running.Done()
+		run()
+	}()
+}
+
+func (s *Simulator) enqueue(kind string, object metav1.Object) {
+	s.queue.Add(task{kind: kind, namespace: object.GetNamespace(), name: object.GetName()})
+}
+
+// work does one task, and reports whether there may be more.
+func (s *Simulator) work(ctx context.Context) bool {
+	t, over := s.queue.Get()
+	if over {
+		return false
+	}
+	defer s.queue.Done(t)
+	switch t.kind {
+	case podKind:
+		attempt(ctx, s, t, &s.pods, s.tendPod)
+	case nodeKind:
+		attempt(ctx, s, t, &s.nodes, s.syncNode)
+	case namespaceKind:
+		attempt(ctx, s, t, &s.namespaces, s.checkNamespace)
+	case claimKind:
+		attempt(ctx, s, t, &s.claims, s.syncClaim)
+	case volumeKind:
+		attempt(ctx, s, t, &s.volumes, s.reclaim)
+	case serviceKind:
+		attempt(ctx, s, t, &s.services, s.syncService)
+	}
+	return ctx.Err() == nil
+}
+
+// attempt repeats a task that fails. A failure that lasts becomes an Event, which the explanations then find.
+func attempt[T metav1.Object](ctx context.Context, s *Simulator, t task, from *mirror[T], sync func(context.Context, T) error) {
+	object, exists := from.get(t.namespace, t.name)
+	if !exists {
+		s.queue.Forget(t)
+		return
+	}
+	err := sync(ctx, object)
+	if err == nil {
+		s.queue.Forget(t)
+		return
+	}
+	if s.queue.NumRequeues(t) >= quietRetries && !lostRace(err) && !kube.Unreachable(err) {
+		s.warn(ctx, t.kind, object, "SimulationFailed", fmt.Sprint("kcmenv cannot act for it: ", err))
+	}
+	s.queue.AddRateLimited(t)
+}
+
+// lostRace reports whether a write failed only because somebody else was quicker.
+func lostRace(err error) bool {
+	return apierrors.IsConflict(err) || apierrors.IsNotFound(err) || apierrors.IsAlreadyExists(err)
+}
+
+func now() metav1.Time { return metav1.Now().Rfc3339Copy() }

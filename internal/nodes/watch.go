@@ -1,0 +1,123 @@
+package nodes
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync"
+
+	corev1 "k8s.io/api/core/v1"
+	storagev1 "k8s.io/api/storage/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+// A mirror holds the latest state of each object of a kind. Readers must not change what they get.
+type mirror[T metav1.Object] struct {
+	mu          sync.RWMutex
+	byNamespace map[string]map[string]T
+}
+
+func (m *mirror[T]) get(namespace, name string) (T, bool) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	object, exists := m.byNamespace[namespace][name]
+	return object, exists
+}
+
+// list returns the objects in one namespace, or in all.
+func (m *mirror[T]) list(namespace string) (objects []T) {
+	m.mu.RLock()
+	defer m.mu.RUnlock()
+	if namespace != metav1.NamespaceAll {
+		return slices.Collect(maps.Values(m.byNamespace[namespace]))
+	}
+	for _, byName := range m.byNamespace {
+		objects = slices.AppendSeq(objects, maps.Values(byName))
+	}
+	return objects
+}
+
+func (m *mirror[T]) update(object T, gone bool) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	namespace := object.GetNamespace()
+	if m.byNamespace == nil {
+		m.byNamespace = map[string]map[string]T{}
+	}
+	if m.byNamespace[namespace] == nil {
+		m.byNamespace[namespace] = map[string]T{}
+	}
+	if m.byNamespace[namespace][object.GetName()] = object; gone {
+		delete(m.byNamespace[namespace], object.GetName())
+	}
+	if len(m.byNamespace[namespace]) == 0 {
+		delete(m.byNamespace, namespace)
+	}
+}
+
+// follow calls changed for each change, after it has updated the mirror, if there is one.
+func follow[T metav1.Object, L kube.List](ctx context.Context, s *Simulator, source kube.Source[L], m *mirror[T], changed func(object T, gone bool)) {
+	s.background(func() {
+		kube.Follow(ctx, source, func(object T, gone bool) {
+			if m != nil {
+				m.update(object, gone)
+			}
+			changed(object, gone)
+		}, func(error) {})
+	})
+}
+
+// watch has each change queue the objects that depend on it. So no mirror needs to be filled before another.
+func (s *Simulator) watch(ctx context.Context) {
+	core := s.client.CoreV1()
+	follow(ctx, s, core.Pods(""), &s.pods, func(pod *corev1.Pod, gone bool) {
+		if s.enqueue(podKind, pod); gone {
+			s.addresses.pods.release(string(pod.UID))
+		}
+	})
+	follow(ctx, s, core.Nodes(), &s.nodes, func(node *corev1.Node, _ bool) {
+		s.enqueue(nodeKind, node)
+		s.enqueuePods(metav1.NamespaceAll, func(pod *corev1.Pod) bool { return pod.Spec.NodeName == node.Name })
+	})
+	follow(ctx, s, s.client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource), &s.namespaces, func(namespace *metav1.PartialObjectMetadata, _ bool) {
+		s.enqueue(namespaceKind, namespace)
+		s.enqueuePods(namespace.Name, kubelet.Live)
+	})
+	for _, kind := range []string{kubelet.SecretKind, kubelet.ConfigMapKind} {
+		follow(ctx, s, s.client.Metadata.Resource(kube.Core(kind, true).GroupVersionResource), nil, func(object *metav1.PartialObjectMetadata, _ bool) {
+			s.enqueueWaitingFor(kind, object)
+		})
+	}
+	follow(ctx, s, core.PersistentVolumeClaims(""), &s.claims, func(claim *corev1.PersistentVolumeClaim, _ bool) {
+		s.enqueue(claimKind, claim)
+		s.enqueueWaitingFor(claimKind, claim)
+	})
+	follow(ctx, s, core.PersistentVolumes(), &s.volumes, func(volume *corev1.PersistentVolume, _ bool) { s.enqueue(volumeKind, volume) })
+	follow(ctx, s, s.client.StorageV1().StorageClasses(), &s.classes, func(*storagev1.StorageClass, bool) {
+		for _, claim := range s.claims.list(metav1.NamespaceAll) {
+			s.enqueue(claimKind, claim)
+		}
+	})
+	follow(ctx, s, core.Services(""), &s.services, func(service *corev1.Service, gone bool) {
+		if s.enqueue(serviceKind, service); gone {
+			s.addresses.balancers.release(string(service.UID))
+		}
+	})
+}
+
+func (s *Simulator) enqueuePods(namespace string, affected func(*corev1.Pod) bool) {
+	for _, pod := range s.pods.list(namespace) {
+		if affected(pod) {
+			s.enqueue(podKind, pod)
+		}
+	}
+}
+
+func (s *Simulator) enqueueWaitingFor(kind string, object metav1.Object) {
+	s.enqueuePods(object.GetNamespace(), func(pod *corev1.Pod) bool {
+		return !allRunning(pod) && slices.Contains(kubelet.References(pod), kubelet.Reference{Kind: kind, Name: object.GetName()})
+	})
+}

@@ -1,0 +1,76 @@
+package nodes
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"time"
+
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+// siblingPatience is how long a new workload is given to make the rest of its pods, once it has one.
+const siblingPatience = time.Second
+
+// podsOf returns the pod itself, or else the live pods that an object owns at any depth.
+func (s *Simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube.Object, err error) {
+	if target.IsPod() {
+		pod, exists, err := s.client.Get(ctx, target.Kind, target.Namespace, target.Name, "")
+		if err == nil && !exists {
+			err = errors.New("it does not exist; to wait for a pod that a controller is yet to make, steer its workload")
+		}
+		return []kube.Object{pod}, err
+	}
+	var firstSeen time.Time
+	err = kube.Poll(ctx, func() (bool, error) {
+		workload, err := s.client.Dynamic.Resource(target.Kind.GroupVersionResource).Namespace(target.Namespace).Get(ctx, target.Name, metav1.GetOptions{})
+		if err != nil && target.Kind.IsWorkload() {
+			return false, client.IgnoreNotFound(err) // An operator may be about to make it.
+		} else if err != nil {
+			return false, err
+		}
+		target.UID = workload.GetUID()
+		owned, err := s.client.OwnedPods(ctx, target)
+		if pods = objectsOf(slices.DeleteFunc(owned, func(pod corev1.Pod) bool { return !kubelet.Live(&pod) })); err != nil {
+			return false, err
+		} else if len(pods) == 0 {
+			return false, neverAnyPod(target, workload)
+		}
+		if firstSeen.IsZero() {
+			firstSeen = time.Now()
+		}
+		return int64(len(pods)) >= expectedPods(workload) || time.Since(firstSeen) > siblingPatience, nil
+	})
+	if err != nil && ctx.Err() != nil {
+		return nil, LateError{Objects: []kube.Object{target}}
+	}
+	return pods, err
+}
+
+// neverAnyPod says why it is no use to wait for a pod.
+func neverAnyPod(target kube.Object, workload *unstructured.Unstructured) error {
+	if !target.Kind.IsWorkload() {
+		return errors.New("it owns no live pod; give a pod, a namespace, or a workload such as a Deployment, a StatefulSet or a Job")
+	}
+	for _, condition := range kube.Conditions(workload) {
+		if target.Kind.Is("jobs.batch") && condition.Status == metav1.ConditionTrue && (condition.Type == "Complete" || condition.Type == "Failed") {
+			return errors.New("it has finished, with the condition " + condition.Type + ", and makes no more pods")
+		}
+	}
+	return nil
+}
+
+func expectedPods(workload *unstructured.Unstructured) int64 {
+	for _, path := range [][]string{{"spec", "replicas"}, {"spec", "parallelism"}, {"status", "desiredNumberScheduled"}} {
+		if count, found, _ := unstructured.NestedInt64(workload.Object, path...); found {
+			return count
+		}
+	}
+	return 1
+}
