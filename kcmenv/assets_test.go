@@ -54,6 +54,29 @@ func TestAssetFolderWithoutManagerCostsOneDownload(t *testing.T) {
 	}
 }
 
+func TestTheSchedulerIsFetchedOnlyForNodes(t *testing.T) {
+	mirror := kit.NewMirror(t)
+	mirror.Publish(t, kit.RealVersion(t), kit.RealFiles(t, kit.Scheduler))
+	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+t.TempDir(), "KUBEBUILDER_ASSETS="+envtestAssets(t), "KCM_CONTROLLERS=none", "KCM_NODES=0")...)
+	env := &kcmenv.Environment{Nodes: 3}
+	c := start(t, env)
+	c.WantGone(node("node-1"), defaultClass())
+	kit.WantError(t, env.SetPodState(t.Context(), kit.Namespace("default"), kcmenv.PodReady), "no simulated nodes", "KCM_NODES")
+	kit.WantError(t, env.SetNodeReady(t.Context(), "node-1", false), "no simulated nodes", "KCM_NODES")
+	if schedulers := kit.Processes(t, runDir(env), kit.Scheduler); len(schedulers)+mirror.Requests("") > 0 {
+		t.Errorf("got the processes %v and %d requests, with no nodes", schedulers, mirror.Requests(""))
+	}
+	kit.Must(t, env.Stop())
+
+	t.Setenv("KCM_NODES", " 1 ")
+	c = start(t, env)
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(kit.Pod("default", "web"))))
+	c.WantGone(node("node-2"))
+	if downloads, all := mirror.Requests(kit.Scheduler), mirror.Requests(""); downloads != 1 || all != 2 {
+		t.Errorf("got %d downloads among %d requests, want one and its checksum", downloads, all)
+	}
+}
+
 func TestNothingConfiguredFetchesEverything(t *testing.T) {
 	mirror, store, version := kit.NewMirror(t), t.TempDir(), kit.RealVersion(t)
 	mirror.Publish(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
@@ -80,6 +103,10 @@ func TestBadSettingsFailBeforeAnythingStarts(t *testing.T) {
 		"unknown":        {env: kcmenv.Environment{ControllerManager: controllers("deploymnt-controller")}, want: []string{"ControllerManager.Controllers", `did you mean "deployment-controller"`}},
 		"boolean":        {variable: "KCM_FAST_NAMESPACE_DELETION=perhaps", want: []string{"KCM_FAST_NAMESPACE_DELETION", "true or false"}},
 		"other boolean":  {variable: "KCM_FINISH_POD_DELETION=2", want: []string{"KCM_FINISH_POD_DELETION"}},
+		"nodes":          {variable: "KCM_NODES=three", want: []string{"KCM_NODES", `"three"`, "0 to 500"}},
+		"many nodes":     {variable: "KCM_NODES=501", env: kcmenv.Environment{Nodes: 3}, want: []string{"KCM_NODES", "501", "0 to 500"}},
+		"negative nodes": {env: kcmenv.Environment{Nodes: -1}, want: []string{"Nodes: ", "-1", "0 to 500"}},
+		"scheduler":      {variable: "TEST_ASSET_KUBE_SCHEDULER=" + tooNew, env: kcmenv.Environment{Nodes: 1}, want: []string{"TEST_ASSET_KUBE_SCHEDULER", "1.99.0"}},
 		"duration":       {variable: "KUBEBUILDER_CONTROLPLANE_STOP_TIMEOUT=20", want: []string{"KUBEBUILDER_CONTROLPLANE_STOP_TIMEOUT", "60s"}},
 		"source":         {variable: "KCM_SOURCES=apt", want: []string{"KCM_SOURCES", `"apt"`}},
 		"empty folder":   {variable: "KUBEBUILDER_ASSETS=" + missing, want: []string{"etcd", missing, "KUBEBUILDER_ASSETS"}},

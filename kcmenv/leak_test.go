@@ -48,6 +48,9 @@ func asTestProcess() {
 	fail(prepareChild(os.Getenv(childVariable)))
 	goroutines := runtime.NumGoroutine()
 	env := &kcmenv.Environment{CRDs: testCRDs(), FastNamespaceDeletion: true, FinishPodDeletion: true}
+	if mode := os.Getenv(childVariable); mode == "SIGKILL" || mode == "stopped" {
+		env.Nodes = 1
+	}
 	_, err := env.Start()
 	fail(err)
 	fail(os.WriteFile(os.Getenv("KUBECONFIG"), env.KubeConfig, 0o600))

@@ -30,7 +30,9 @@ func TestMain(m *testing.M) {
 		childMain()
 		return
 	}
-	kit.Main(m, func() error { return errors.Join(stock.env.Stop(), fast.env.Stop(), presets.env.Stop()) })
+	kit.Main(m, func() error {
+		return errors.Join(stock.env.Stop(), fast.env.Stop(), presets.env.Stop(), nodes.env.Stop())
+	})
 }
 
 // A shared control plane starts when a test first needs it. Tests that use one
@@ -44,6 +46,7 @@ type shared struct {
 var (
 	stock   = &shared{env: &kcmenv.Environment{CRDs: testCRDs()}}
 	fast    = &shared{env: &kcmenv.Environment{CRDs: testCRDs(), FastNamespaceDeletion: true, FinishPodDeletion: true}}
+	nodes   = &shared{env: &kcmenv.Environment{CRDs: testCRDs(), Nodes: 3, FinishPodDeletion: true, ControllerManager: controllers("+resourcequota")}}
 	presets = &shared{env: &kcmenv.Environment{ControllerManager: kcmenv.ControllerManager{
 		Controllers: []string{"+accounts", "+storage", "+workloads", "+csrsigning", "+resourcequota", "+endpointslice", "+nodeipam"},
 	}}}

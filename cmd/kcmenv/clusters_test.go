@@ -25,17 +25,18 @@ func TestRun(t *testing.T) {
 	kit.Must(t, err)
 	users := kit.WriteFile(t, filepath.Join(dir, "users-kubeconfig"), "the user's own")
 	c := kcmenvCall(t, []string{"TMPDIR=" + tmp, "KUBECONFIG=" + users, "USE_EXISTING_CLUSTER=true", "KCM_FAST_NAMESPACE_DELETION=true"},
-		"run", "--cluster", "hub", "--cluster", "east", "--controllers", "+accounts", "--bind-address", "127.0.0.2",
+		"run", "--cluster", "hub", "--cluster", "east", "--controllers", "+accounts", "--nodes", "2", "--bind-address", "127.0.0.2",
 		"--crds", kit.WriteFile(t, filepath.Join(dir, "crd.yaml"), string(manifest)), "--logs", filepath.Join(dir, "logs"), "--",
 		"sh", "-ec", `kubectl config current-context; kubectl version --client; kubectl cluster-info
 			kubectl --context east get -o name crds,serviceaccounts
 			kubectl create namespace "$(cat)"; kubectl delete namespace piped
+			kubectl --context east create deployment web --image none; kubectl --context east rollout status deployment web; kubectl get -o name nodes
 			ls -l "$KUBECONFIG"; exit 42`)
 	c.Stdin = strings.NewReader("piped")
 	if status := c.status(); status != 42 {
 		t.Fatalf("exited with %d:\n%s", status, &c.stderr)
 	}
-	kit.WantText(t, c.stdout.String(), "hub\n", "v"+kit.RealVersion(t), "https://127.0.0.2:", "widgets."+kit.Group, "serviceaccount/default", "-rw-------")
+	kit.WantText(t, c.stdout.String(), "hub\n", "v"+kit.RealVersion(t), "https://127.0.0.2:", "widgets."+kit.Group, "serviceaccount/default", "successfully rolled out", "node/node-2", "-rw-------")
 	kit.WantText(t, kit.ReadFile(t, filepath.Join(dir, "logs", "hub", "actions.log")), "FastNamespaceDeletion: namespaces piped")
 	kit.WantText(t, kit.ReadFile(t, users), "the user's own")
 	kit.Must(t, kit.Leftovers(t, tmp))

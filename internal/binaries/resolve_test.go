@@ -1,10 +1,12 @@
 package binaries
 
 import (
+	"bytes"
 	"fmt"
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
@@ -200,5 +202,48 @@ func TestLinkedFolderIsLeftAsItWas(t *testing.T) {
 	r.mustUse("1.34")
 	if got := kit.Entries(t, theirs); !slices.Equal(got, envtestNames()) {
 		t.Errorf("the linked folder holds %v", got)
+	}
+}
+
+func TestTheSchedulerJoinsAStoreThatLacksIt(t *testing.T) {
+	r := newRig(t, "1.34.1")
+	set := r.mustUse("1.34.1")
+	r.Publish(t, "1.34.1", kit.Files{Scheduler: []byte(kit.Script(Scheduler, "1.34.1"))})
+	scheduler := func(request Request, offline bool) (string, error) {
+		f := r.fetcher()
+		f.InstalledOnly = offline
+		found, err := f.Resolve(t.Context(), request)
+		kit.Must(t, err)
+		return f.ResolveScheduler(t.Context(), request, found)
+	}
+	_, err := scheduler(Request{}, true)
+	kit.WantError(t, err, "lacks a working kube-scheduler", "KCM_NODES=1 kcmenv use")
+	for _, offline := range []bool{false, true} {
+		if path, err := scheduler(Request{}, offline); err != nil || !strings.HasPrefix(path, r.root) || r.Requests(Scheduler) != 1 {
+			t.Errorf("got %s, %v and %d downloads, want one into the store", path, err, r.Requests(Scheduler))
+		}
+	}
+	if whole, err := r.fetcher().UseWithScheduler(t.Context(), selector(t, "1.34")); err != nil || whole != set || !holds(t.Context(), set.Dir, allNames(), set.Release) {
+		t.Errorf("got %v, %v; want all five in %s", whole, err, set.Dir)
+	}
+
+	t.Setenv("TEST_ASSET_KUBE_SCHEDULER", filepath.Join(t.TempDir(), "overridden"))
+	request := Request{Download: true, AssetsDirectory: t.TempDir()}
+	if path, err := scheduler(request, false); err != nil || !strings.HasPrefix(path, request.AssetsDirectory) {
+		t.Errorf("got %s, %v; want it under %s", path, err, request.AssetsDirectory)
+	}
+}
+
+func TestTheSchedulerIsVerifiedAndCanBeSideloaded(t *testing.T) {
+	r, files := newRig(t), kit.Scripts("1.34.1")
+	files[Scheduler] = []byte(kit.Script(Scheduler, "1.34.1"))
+	r.Publish(t, "1.34.1", files)
+	r.Put("/v1.34.1/bin/"+Host().String()+"/kube-scheduler", []byte("tampered"))
+	_, err := r.fetcher().UseWithScheduler(t.Context(), selector(t, "1.34.1"))
+	kit.WantError(t, err, "checksum mismatch")
+	r.wantNothingStored()
+
+	if set, err := r.fetcher().Sideload(t.Context(), selector(t, "1.34.1"), bytes.NewReader(kit.Archive(t, files))); err != nil || !holds(t.Context(), set.Dir, allNames(), set.Release) {
+		t.Errorf("got %v, %v; want all five", set, err)
 	}
 }

@@ -154,3 +154,15 @@ func FuzzSelect(f *testing.F) {
 		}
 	})
 }
+
+func TestNodesWidenTheDefault(t *testing.T) {
+	for text, want := range map[string]bool{"": true, "default": true, "-job": true, "-statefulset": false, "-workloads": false, "gc": false} {
+		selection, err := controllers.Select(controllers.KnownCatalog().WithNodes(true), controllers.List{Text: text})
+		if all := selection.Has("statefulset-controller") && selection.Has(controllers.VolumeBinder) && selection.Has(controllers.EndpointSlice); err != nil || all != want {
+			t.Errorf("%q: got %v, %v", text, selection.Names(), err)
+		}
+	}
+	if none, err := controllers.Preselect(true, controllers.List{Text: "-gc,-namespace,-pvc-protection"}); none || err != nil {
+		t.Errorf("got %t, %v; want the workload controllers to remain", none, err)
+	}
+}

@@ -2,6 +2,7 @@ package flags_test
 
 import (
 	"flag"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
@@ -95,6 +96,21 @@ func TestPodsFirst(t *testing.T) {
 	} {
 		if flags.PodsFirst("1.32.3", on, manager) {
 			t.Errorf("the API server's gate won over the manager's %v", manager.AsStrings(nil))
+		}
+	}
+}
+
+func TestWhatNodesAddToCommandLines(t *testing.T) {
+	server := flags.ServerFacts{FeatureGates: []string{"A=true"}, EmulatedVersion: []string{"1.33"}, ServiceRanges: "fd00::/108,10.0.0.0/24"}
+	kit.WantText(t, strings.Join(flags.Scheduler("file", server), " "), "--feature-gates=A=true", "--emulated-version=1.33", "--secure-port=0")
+	if got := fmt.Sprint(server.IPFamilies(), flags.ServerFacts{}.IPFamilies()); got != "[IPv6 IPv4] [IPv4]" {
+		t.Errorf("got the families %s", got)
+	}
+	all, err := controllers.Select(controllers.KnownCatalog(), controllers.List{Text: "*"})
+	kit.Must(t, err)
+	for _, nodes := range []bool{false, true} {
+		if args := (flags.Manager{Controllers: all, Nodes: nodes}).Args(envtest.EmptyArguments()); strings.Contains(fmt.Sprint(args), "--node-monitor-grace-period") != nodes {
+			t.Errorf("with nodes %t, got %v", nodes, args)
 		}
 	}
 }

@@ -20,7 +20,7 @@ const patience = 2 * time.Minute
 
 var assets, root string
 
-// Assets returns a folder with the four real binaries.
+// Assets returns a folder with the five real binaries.
 func Assets() string { return assets }
 
 // Root returns the module's folder.

@@ -18,8 +18,11 @@ import (
 	"testing"
 )
 
-// Manager is the one binary that envtest's archives lack.
-const Manager = "kube-controller-manager"
+// The binaries that envtest's archives lack.
+const (
+	Manager   = "kube-controller-manager"
+	Scheduler = "kube-scheduler"
+)
 
 // Files are binaries' contents, by name.
 type Files map[string][]byte
@@ -125,12 +128,12 @@ func (m *Mirror) Publish(t testing.TB, version string, files Files) {
 	m.PublishFor(t, version, runtime.GOOS+"/"+runtime.GOARCH, files)
 }
 
-// PublishFor adds the controller manager as a bare download, and the other files as an archive.
+// PublishFor adds the controller manager and the scheduler as bare downloads, and the other files as an archive.
 func (m *Mirror) PublishFor(t testing.TB, version, platform string, files Files) {
 	t.Helper()
 	archived := Files{}
 	for name, content := range files {
-		if name != Manager {
+		if name != Manager && name != Scheduler {
 			archived[name] = content
 			continue
 		}

@@ -148,7 +148,7 @@ func (c Client) Remove(object client.Object, policy ...metav1.DeletionPropagatio
 // Release removes every finalizer.
 func (c Client) Release(object client.Object) {
 	c.t.Helper()
-	Must(c.t, c.Patch(c.t.Context(), object, client.RawPatch("application/merge-patch+json", []byte(`{"metadata":{"finalizers":null}}`))))
+	c.Merge(object, `{"metadata":{"finalizers":null}}`)
 }
 
 // Exists refreshes an object, and reports whether that very one is there.
@@ -157,6 +157,7 @@ func (c Client) Exists(object client.Object) bool {
 	uid := object.GetUID()
 	object.SetOwnerReferences(nil)
 	object.SetFinalizers(nil)
+	object.SetAnnotations(nil)
 	err := c.Get(c.t.Context(), client.ObjectKeyFromObject(object), object)
 	if !apierrors.IsNotFound(err) {
 		Must(c.t, err)

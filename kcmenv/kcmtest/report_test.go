@@ -229,3 +229,16 @@ func TestProcessLogsAppearWhereTheyBearOnTheFailure(t *testing.T) {
 	kit.Eventually(t, func() error { return kit.Lacks(fmt.Sprint(env.ControllerManager.ResumeGC(t.Context())), "exited") })
 	wantOnceInOrder(t, u.fail(), "What broke in the cluster", "kube-controller-manager-gc exited (signal: killed)")
 }
+
+func TestReportWithNodesGivesWhatHoldsEachPod(t *testing.T) {
+	u, env := &usersTest{name: "nodes"}, &kcmenv.Environment{Nodes: 1}
+	c := kit.NewClient(t, kcmtest.Start(t, env))
+	ns := kcmtest.Namespace(u, env)
+	web, done, secretive := c.Add(kit.Deployment(ns, "web", 2)), c.Add(kit.Deployment(ns, "done", 1)), kit.Pod(ns, "secretive")
+	kit.Mount(&secretive.Spec, "key", corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: "key"}})
+	c.AwaitWarning(c.Add(secretive), "FailedMount")
+	kit.Must(t, errors.Join(env.SetPodState(t.Context(), web, kcmenv.PodCrashing), env.WaitForReady(t.Context(), done), env.DeleteAndWait(t.Context(), done)))
+	report := u.fail()
+	kit.WantText(t, report, "and 1 more: Running; held in the state CrashLoopBackOff", "secretive: Pending; FailedMount: ", `secret "key" not found`)
+	wantNone(t, report, "no scheduler", "delete the test's namespace", "RBAC")
+}
