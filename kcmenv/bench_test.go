@@ -2,7 +2,6 @@ package kcmenv_test
 
 import (
 	"fmt"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -84,11 +83,12 @@ func BenchmarkCycle(b *testing.B) {
 	})
 }
 
+func startOnly(b *testing.B, env startStopper) time.Duration {
+	defer func() { kit.Must(b, env.Stop()) }()
+	return timed(func() { mustStart(b, env) })
+}
+
 func BenchmarkStart(b *testing.B) {
-	startOnly := func(b *testing.B, env startStopper) time.Duration {
-		defer func() { kit.Must(b, env.Stop()) }()
-		return timed(func() { mustStart(b, env) })
-	}
 	for _, n := range []int{0, 10, 100} {
 		b.Run(fmt.Sprintf("crds=%d", n), func(b *testing.B) {
 			compare(b,
@@ -282,21 +282,25 @@ func BenchmarkFleet(b *testing.B) {
 func BenchmarkMemory(b *testing.B) {
 	env := &kcmenv.Environment{CRDs: testCRDs()}
 	start(b, env).Cascade("default")
-	most := 0
+	most := 0.0
 	for b.Loop() {
 		time.Sleep(2 * time.Second)
-		kilobytes := 0
+		sum := 0.0
 		for pid := range kit.Processes(b, runDir(env), kit.Manager) {
-			rollup, err := os.ReadFile(fmt.Sprintf("/proc/%d/smaps_rollup", pid))
-			kit.Must(b, err)
-			pss, err := strconv.Atoi(string(regexp.MustCompile(`Pss: +(\d+)`).FindSubmatch(rollup)[1]))
-			kit.Must(b, err)
-			kilobytes += pss
+			sum += megabytes(b, pid)
 		}
-		most = max(most, kilobytes)
+		most = max(most, sum)
 	}
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(float64(most)*1024/1e6, "MB")
+	b.ReportMetric(most, "MB")
+}
+
+// megabytes returns a process's proportional set size.
+func megabytes(b *testing.B, pid int) float64 {
+	rollup := kit.ReadFile(b, fmt.Sprintf("/proc/%d/smaps_rollup", pid))
+	kilobytes, err := strconv.Atoi(regexp.MustCompile(`Pss: +(\d+)`).FindStringSubmatch(rollup)[1])
+	kit.Must(b, err)
+	return float64(kilobytes) * 1024 / 1e6
 }
 
 // runDir returns the temporary folder that all of an environment's processes mention.

@@ -20,7 +20,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-func onePID(t *testing.T, parts ...string) int {
+func onePID(t testing.TB, parts ...string) int {
 	t.Helper()
 	pids := slices.Collect(maps.Keys(kit.Processes(t, parts...)))
 	if len(pids) != 1 {
