@@ -47,7 +47,7 @@ type Environment struct {
 	// CRDInstallOptions.Paths.
 	CRDDirectoryPaths []string
 
-	// DownloadBinaryAssets fetches all four binaries, whatever else names one. They
+	// DownloadBinaryAssets fetches every binary, whatever else names one. They
 	// are kept under BinaryAssetsDirectory if that is set, and else in KCM_BIN_DIR.
 	DownloadBinaryAssets bool
 

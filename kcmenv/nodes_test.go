@@ -133,6 +133,8 @@ func TestATestsOwnNodes(t *testing.T) {
 		}
 	}
 
+	logged.AwaitLine(t, "no container runs", "pods/log default/anywhere")
+
 	urgent.Spec.PriorityClassName = c.Add(&schedulingv1.PriorityClass{ObjectMeta: kit.Meta("", "urgent"), Value: 1}).GetName()
 	kit.Eventually(t, func() error { return c.Create(t.Context(), urgent) })
 	kit.Must(t, env.WaitForReady(t.Context(), urgent))

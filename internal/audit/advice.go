@@ -5,6 +5,8 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 const (
@@ -39,6 +41,14 @@ func (r *Record) tell(habit Habit) bool {
 		r.logger.Info(habit.String(), "cure", habit.Cure)
 	}
 	return true
+}
+
+// explainNoKubelet is for a request that only a real kubelet could answer. The API server's error speaks only of addresses.
+func (r *Record) explainNoKubelet(ref objectRef) {
+	if r.adviceBudget.Allow() {
+		r.logger.Info("no container runs, so logs, exec and port-forward fail; put that call behind an interface that the test can replace",
+			"object", "pods/"+ref.Subresource+" "+kube.QualifiedName(ref.Namespace, ref.Name))
+	}
 }
 
 // BeginTest has the next miss of each object explained again.

@@ -140,6 +140,9 @@ func (l *Log) handle(e *event) {
 	}
 	l.denials.observe(e)
 	l.actions.observe(e)
+	if e.ObjectRef.Resource == "pods" && strings.Contains(e.ResponseStatus.Message, "no preferred addresses found") {
+		l.actions.record.explainNoKubelet(e.ObjectRef)
+	}
 	if m, missed := missOf(e); missed {
 		l.misses = append(l.misses, m)
 	}
