@@ -2,7 +2,9 @@ package kcmenv_test
 
 import (
 	"fmt"
+	"maps"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"testing"
@@ -45,21 +47,31 @@ func BenchmarkNodesThousandPods(b *testing.B) {
 	compare(b, func() time.Duration { return ready(1000) }, func() time.Duration { return 10 * ready(100) })
 }
 
-// BenchmarkNodesIdle reports the scheduler's memory, and the share of one core that
-// is used while 1,000 pods do nothing. The kubelet is in this process. It needs Linux.
+// BenchmarkNodesIdle reports the share of one core that an idle cluster uses, with
+// no nodes and with 1,000 pods. The kubelet is in this process. It needs Linux.
 func BenchmarkNodesIdle(b *testing.B) {
-	const spell = 5 * time.Second
-	env := &kcmenv.Environment{Nodes: 3}
-	start(b, env)
-	scheduler := onePID(b, runDir(env), kit.Scheduler)
-	empty := megabytes(b, scheduler)
-	runPods(b, env, 1000)
-	time.Sleep(spell)
+	b.Run("no nodes", func(b *testing.B) {
+		env := &kcmenv.Environment{}
+		start(b, env)
+		reportIdleCPU(b, env, map[string][]int{})
+	})
+	b.Run("1000 pods", func(b *testing.B) {
+		env := &kcmenv.Environment{Nodes: 3}
+		start(b, env)
+		scheduler := onePID(b, runDir(env), kit.Scheduler)
+		empty := megabytes(b, scheduler)
+		runPods(b, env, 1000)
+		reportIdleCPU(b, env, map[string][]int{"scheduler": {scheduler}})
+		b.ReportMetric(empty, "MB-scheduler-empty")
+		b.ReportMetric(megabytes(b, scheduler), "MB-scheduler")
+	})
+}
 
-	groups := map[string][]int{"kubelet": {os.Getpid()}, "scheduler": {scheduler}, "all": {os.Getpid()}}
-	for pid := range kit.Processes(b, runDir(env)) {
-		groups["all"] = append(groups["all"], pid)
-	}
+// reportIdleCPU reports on some groups of processes, on this one, and on all of the cluster's together.
+func reportIdleCPU(b *testing.B, env *kcmenv.Environment, groups map[string][]int) {
+	const spell = 5 * time.Second
+	time.Sleep(spell)
+	groups["self"], groups["all"] = []int{os.Getpid()}, append(slices.Collect(maps.Keys(kit.Processes(b, runDir(env)))), os.Getpid())
 	before, began := map[string]time.Duration{}, time.Now()
 	for name, pids := range groups {
 		before[name] = cpuTime(b, pids)
@@ -71,8 +83,6 @@ func BenchmarkNodesIdle(b *testing.B) {
 		b.ReportMetric(100*(cpuTime(b, pids)-before[name]).Seconds()/time.Since(began).Seconds(), "%core-"+name)
 	}
 	b.ReportMetric(0, "ns/op")
-	b.ReportMetric(empty, "MB-scheduler-empty")
-	b.ReportMetric(megabytes(b, scheduler), "MB-scheduler")
 }
 
 func cpuTime(b *testing.B, pids []int) (total time.Duration) {
