@@ -36,7 +36,7 @@ linters:
     presets: [std-error-handling]
     rules:
       # Not anchored, since a cached result may carry the path of another clone.
-      - {path: (_test\.go|cmd/kcmenv/|internal/testkit/), linters: [forbidigo]}
+      - {path: (_test\.go|cmd/kcmenv/|hack/|internal/testkit/), linters: [forbidigo]}
       # That suite is a module of its own, written the way that Ginkgo's users write.
       - {path: testdata/ginkgo/, linters: [depguard]}
       - {path: testdata/ginkgo/, text: dot-imports, linters: [revive]}
