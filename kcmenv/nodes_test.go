@@ -204,3 +204,19 @@ func TestAWriteThatAdmissionRefusesIsExplained(t *testing.T) {
 	c.Remove(hook)
 	kit.Must(t, env.WaitForReady(t.Context(), pod))
 }
+
+func TestAddressesStayUniqueWhenEtcdsDataIsKept(t *testing.T) {
+	t.Parallel()
+	env := &kcmenv.Environment{Nodes: 1, ControlPlane: kcmenv.ControlPlane{Etcd: &kcmenv.Etcd{DataDir: t.TempDir()}}}
+	var ips []string
+	for _, name := range []string{"old", "new"} {
+		c := start(t, env)
+		pod := c.Add(kit.Pod("default", name))
+		kit.Must(t, env.WaitForReady(t.Context(), pod, kit.Pod("default", "old")))
+		ips = append(ips, current(t, c, pod).Status.PodIP)
+		kit.Must(t, env.Stop())
+	}
+	if ips[0] == ips[1] {
+		t.Errorf("both pods have %s", ips[0])
+	}
+}

@@ -1,6 +1,7 @@
 package kcmenv_test
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"testing"
@@ -96,7 +97,9 @@ func TestAPodWaitsForWhatItRefersTo(t *testing.T) {
 	c.AwaitWarning(c.Add(pod), "FailedMount: ", `configmap "settings" not found`)
 	awaitPod(t, c, pod, "Pending Ready=False ContainerCreating")
 	awaitUnready(t, env, pod, `volume "settings" : configmap "settings" not found`)
-	kit.WantError(t, env.SetPodState(briefly(t), pod, kcmenv.PodUnready), "has not reached the state Unready")
+	for _, ctx := range []context.Context{kit.Within(t, 0), briefly(t)} {
+		kit.WantError(t, env.SetPodState(ctx, pod, kcmenv.PodUnready), "has not reached the state Unready", `configmap "settings" not found`)
+	}
 	kit.Must(t, env.SetPodState(t.Context(), pod, kcmenv.PodReady))
 
 	c.Add(kit.ConfigMap(ns, "settings"))

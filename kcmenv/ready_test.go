@@ -39,7 +39,8 @@ func TestWaitForReadyFollowsTheChainToTheCause(t *testing.T) {
 	db.Spec.VolumeClaimTemplates[0].Spec.StorageClassName = &ns
 	c.Add(&storagev1.StorageClass{ObjectMeta: kit.Meta("", ns), Provisioner: "example.com/disks"})
 	c.Add(db, owner)
-	awaitUnready(t, env, owner, fmt.Sprintf("widget %q is not ready after", ns+"/shop"), "no Ready or Available condition",
+	c.Add(kit.Service(ns, "typo"), owner)
+	awaitUnready(t, env, owner, fmt.Sprintf("widget %q is not ready after", ns+"/shop"), "no Ready or Available condition", "no pod matches its selector app=typo",
 		"\n  StatefulSet "+ns+"/db: 0 of 2 replicas are ready\n  Pod "+ns+"/db-0: Pending; PodScheduled is False", "unbound immediate PersistentVolumeClaims",
 		"\n  PersistentVolumeClaim "+ns+"/data-db-0: Pending, and not bound", "has the provisioner example.com/disks")
 

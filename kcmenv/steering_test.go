@@ -3,11 +3,14 @@ package kcmenv_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"testing"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/kubernetes"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
@@ -162,4 +165,29 @@ func TestAManualPodIsLeftToTheTest(t *testing.T) {
 	c.Remove(pod)
 	wantStuck(t, env, pod, "held in the state Manual", "grace period of 0")
 	kit.Must(t, errors.Join(env.SetPodState(t.Context(), pod, kcmenv.PodReady), env.WaitForDeletion(t.Context(), pod)))
+}
+
+func TestARestartMakesThePodUnreadyForAMoment(t *testing.T) {
+	env, c, ns := nodes.use(t)
+	pod := c.Add(kit.Pod(ns, "web"))
+	kit.Must(t, env.WaitForReady(t.Context(), pod))
+	events, err := kubernetes.NewForConfigOrDie(env.Config).CoreV1().Pods(ns).Watch(t.Context(), metav1.ListOptions{ResourceVersion: current(t, c, pod).ResourceVersion})
+	kit.Must(t, err)
+	defer events.Stop()
+	kit.Must(t, env.SetPodState(t.Context(), kit.Namespace(ns), kcmenv.PodExited(2)))
+	for _, want := range []string{"Running Ready=False restarts=1 last=2", podRunning + " restarts=1 last=2"} {
+		if got := show((<-events.ResultChan()).Object.(*corev1.Pod)); got != want {
+			t.Fatalf("saw %q, want %q", got, want)
+		}
+	}
+}
+
+func TestSteeringPassesOverPodsThatTheirControllerDeletes(t *testing.T) {
+	env, c, ns := nodes.use(t)
+	web := c.Add(kit.Deployment(ns, "web", 4))
+	for i := range 8 {
+		kit.Must(t, env.WaitForReady(t.Context(), web))
+		setImage(t, c, web, fmt.Sprint("app:", i+2))
+		kit.Must(t, env.SetPodState(t.Context(), web, kcmenv.PodExited(1)))
+	}
 }

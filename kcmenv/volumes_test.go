@@ -73,5 +73,9 @@ func TestOnlyALoadBalancerWithNoClassGetsAnAddress(t *testing.T) {
 	if c.WantPresent(plain); !netip.MustParsePrefix("198.18.0.0/15").Contains(netip.MustParseAddr(plain.Status.LoadBalancer.Ingress[0].IP)) {
 		t.Errorf("got %+v", plain.Status)
 	}
+	c.Merge(plain, `{"spec":{"loadBalancerIP":"127.0.0.9"}}`)
+	kit.Eventually(t, func() error {
+		return kit.Unless(c.Exists(plain) && plain.Status.LoadBalancer.Ingress[0].IP == "127.0.0.9", "got %+v", plain.Status)
+	})
 	kit.WantError(t, env.WaitForReady(briefly(t), classy), "no address", "example.com/other")
 }

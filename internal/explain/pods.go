@@ -63,7 +63,9 @@ func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 		return err.Error()
 	}
 	wish := kubelet.WishFor(pod, d.all(ctx, kube.NamespaceKind(), "")[pod.Namespace].Annotations)
-	if _, exits := wish.State.ExitCode(); exits || wish.State == kubelet.Ready {
+	// A pod that has not started yet is held back by something other than the states of a running one.
+	started := pod.Status.Phase == corev1.PodRunning
+	if _, exits := wish.State.ExitCode(); exits || wish.State == kubelet.Ready || !started && (wish.State == kubelet.Unready || wish.State == kubelet.Crashing) {
 		return ""
 	}
 	held := "held in the state " + string(wish.State)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"slices"
 
+	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -35,7 +36,11 @@ func (d *diagnosis) lines(ctx context.Context, objects []kube.Object) (lines []s
 		if !found || s.Terminating() {
 			continue
 		}
-		if v := judge(s); v.lack != "" && !v.slight {
+		v := judge(s)
+		if v.lack == "" && o.Kind.Is("services") {
+			v, _ = d.judgeEndpoints(ctx, decode[corev1.Service](s)) // As in all.
+		}
+		if v.lack != "" && !v.slight {
 			g := group{kind: o.Kind.Name, cause: d.cause(ctx, s, v)}
 			if len(names[g]) == 0 {
 				order = append(order, g)

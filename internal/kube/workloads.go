@@ -61,17 +61,17 @@ func (c *Client) Referenced(ctx context.Context, pod *corev1.Pod) (kubelet.Found
 		case kubelet.SecretKind:
 			var secret *corev1.Secret
 			if secret, err = core.Secrets(pod.Namespace).Get(ctx, reference.Name, metav1.GetOptions{}); err == nil {
-				found[reference] = slices.Collect(maps.Keys(secret.Data))
+				found[reference] = kubelet.Keys{Plain: slices.Collect(maps.Keys(secret.Data))}
 			}
 		case kubelet.ConfigMapKind:
 			var configMap *corev1.ConfigMap
 			if configMap, err = core.ConfigMaps(pod.Namespace).Get(ctx, reference.Name, metav1.GetOptions{}); err == nil {
-				found[reference] = slices.AppendSeq(slices.Collect(maps.Keys(configMap.Data)), maps.Keys(configMap.BinaryData))
+				found[reference] = kubelet.Keys{Plain: slices.Collect(maps.Keys(configMap.Data)), Binary: slices.Collect(maps.Keys(configMap.BinaryData))}
 			}
 		case kubelet.ClaimKind:
 			var claim *corev1.PersistentVolumeClaim
 			if claim, err = core.PersistentVolumeClaims(pod.Namespace).Get(ctx, reference.Name, metav1.GetOptions{}); err == nil && claim.Spec.VolumeName != "" {
-				found[reference] = nil
+				found[reference] = kubelet.Keys{}
 			}
 		}
 		if client.IgnoreNotFound(err) != nil {

@@ -1,6 +1,7 @@
 package kubelet
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"fmt"
 	"slices"
@@ -31,13 +32,15 @@ type container struct {
 	spec   corev1.Container
 	status corev1.ContainerStatus
 	now    metav1.Time
-	// badConfig says what its environment lacks, if anything.
+	// badConfig says why it cannot be created, if it cannot.
 	badConfig string
+	// restarted is set once this step has restarted it.
+	restarted bool
 }
 
 func containersOf(pod *corev1.Pod, specs []corev1.Container, statuses []corev1.ContainerStatus, in Inputs) (containers []*container) {
 	for _, spec := range specs {
-		c := &container{pod: pod, spec: spec, now: in.Now, badConfig: in.Missing.Config[spec.Name]}
+		c := &container{pod: pod, spec: spec, now: in.Now, badConfig: cmp.Or(in.Missing.Config[spec.Name], rootConflict(pod, spec))}
 		c.status = corev1.ContainerStatus{Name: spec.Name, Image: spec.Image}
 		if i := slices.IndexFunc(statuses, func(status corev1.ContainerStatus) bool { return status.Name == spec.Name }); i >= 0 {
 			c.status = *statuses[i].DeepCopy()
@@ -45,6 +48,15 @@ func containersOf(pod *corev1.Pod, specs []corev1.Container, statuses []corev1.C
 		containers = append(containers, c)
 	}
 	return containers
+}
+
+// rootConflict is the one check of a container's user that needs no image.
+func rootConflict(pod *corev1.Pod, c corev1.Container) string {
+	shared, own := ptr.Deref(pod.Spec.SecurityContext, corev1.PodSecurityContext{}), ptr.Deref(c.SecurityContext, corev1.SecurityContext{})
+	if ptr.Deref(cmp.Or(own.RunAsNonRoot, shared.RunAsNonRoot), false) && ptr.Deref(cmp.Or(own.RunAsUser, shared.RunAsUser), 1) == 0 {
+		return "container's runAsUser breaks non-root policy"
+	}
+	return ""
 }
 
 func statusesOf(containers []*container) (statuses []corev1.ContainerStatus) {
@@ -121,7 +133,7 @@ func (c *container) run() {
 		return
 	}
 	if hasRun(c.status) {
-		c.status.RestartCount++
+		c.status.RestartCount, c.restarted = c.status.RestartCount+1, true
 	}
 	c.enter(corev1.ContainerState{Running: &corev1.ContainerStateRunning{StartedAt: c.now}})
 	c.status.ContainerID = fmt.Sprintf("simulated://%x", sha256.Sum256(fmt.Appendln(nil, c.pod.UID, c.spec.Name, c.status.RestartCount)))

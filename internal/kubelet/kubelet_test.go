@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -26,7 +25,7 @@ type rig struct {
 	now       metav1.Time
 }
 
-// newRig takes a restart policy, and "init", "sidecar", "gate" or "deadline" for what the pod has besides.
+// newRig takes a restart policy, and words such as "init" and "gate" for what the pod has besides.
 func newRig(shape string) *rig {
 	words := strings.Fields(shape)
 	r := &rig{pod: kit.Pod("shop", "web"), now: metav1.Unix(1e9, 0)}
@@ -42,6 +41,8 @@ func newRig(shape string) *rig {
 			spec.Containers = append(spec.Containers, corev1.Container{Name: word})
 		case "gate":
 			spec.ReadinessGates = []corev1.PodReadinessGate{{ConditionType: "example.com/gate"}}
+		case "root":
+			spec.SecurityContext, spec.Containers[0].SecurityContext = &corev1.PodSecurityContext{RunAsNonRoot: ptr.To(true)}, &corev1.SecurityContext{RunAsUser: ptr.To[int64](0)}
 		case "deadline":
 			spec.ActiveDeadlineSeconds = ptr.To[int64](1)
 		}
@@ -70,12 +71,12 @@ func (r *rig) do(change string) {
 		r.pod.DeletionTimestamp = &r.now
 	}
 	r.now = metav1.NewTime(r.now.Add(time.Second))
-	outcome := kubelet.Next(r.pod, kubelet.Inputs{
-		Wish: kubelet.WishFor(r.pod, r.namespace), Missing: r.missing, PodIPs: []string{"pod"}, HostIPs: []string{"host"}, Now: r.now,
-	})
-	if r.pod.Status = outcome.Status; outcome.Spent {
-		delete(r.pod.Annotations, kubelet.StateAnnotation)
+	in := kubelet.Inputs{Wish: kubelet.WishFor(r.pod, r.namespace), PodIPs: []string{"pod"}, HostIPs: []string{"host"}, Now: r.now}
+	if kubelet.MayStart(r.pod, in.State) {
+		in.Missing = r.missing
 	}
+	outcome := kubelet.Next(r.pod, in)
+	r.pod.Status, r.pod.Annotations = outcome.Status, outcome.Annotations
 }
 
 // String is much as kubectl would show the pod: "+" for ready, the restarts after "x", and the last exit in brackets.
@@ -121,6 +122,8 @@ func TestNext(t *testing.T) {
 		{"Always", "start pod=Exited:0 wait", "Running True running+x1(0)"},
 		{"Always", "pod=Exited:3 pod=Exited:3", "Running True running+x2(3)"},
 		{"Always", "namespace=Exited:3 wait wait", "Running True running+x1(3)"},
+		{"Always", "pod=Exited:1 namespace=Exited:1 namespace=Ready namespace=Exited:1", "Running True running+x3(1)"},
+		{"Always", "namespace=Exited:0 pod=Exited:137 wait", "Running True running+x2(137)"},
 		{"OnFailure", "pod=Exited:2 pod=Exited:0", "Succeeded PodCompleted exit0x1(2)"},
 		{"OnFailure", "pod=Exited:2 namespace=Exited:0", "Succeeded PodCompleted exit0x1(2)"},
 		{"Never init sidecar", "pod=Exited:0", "Succeeded PodCompleted exit0+ exit0 exit0"},
@@ -128,6 +131,8 @@ func TestNext(t *testing.T) {
 		{"Always", "start image=app:2", "Running True running+x1(0)"},
 		{"Never deadline", "start wait", "Failed PodFailed exit143"},
 
+		{"Always root", "start", "Pending ContainersNotReady CreateContainerConfigError"},
+		{"Always", "start no-config=app image=app:2", "Running ContainersNotReady CreateContainerConfigError"},
 		{"Always gate", "start", "Running ReadinessGatesNotReady running+"},
 		{"Always gate", "start open", "Running True running+"},
 		{"Always", "no-volume", "Pending ContainersNotReady ContainerCreating"},
@@ -187,7 +192,7 @@ func TestOneStepSettlesAnyChange(t *testing.T) {
 func TestOnlyAJobsFailureIsBackdated(t *testing.T) {
 	for change, want := range map[string]time.Duration{"pod=Exited:1": 10 * time.Minute, "delete": 10 * time.Minute, "pod=Exited:0": 0} {
 		r := newRig("Never sidecar")
-		r.pod.Labels[batchv1.JobNameLabel] = "backup"
+		r.pod.OwnerReferences = []metav1.OwnerReference{{Kind: "Job", Controller: ptr.To(true)}}
 		r.do(change)
 		for _, c := range append(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses...) {
 			if got := r.now.Sub(c.State.Terminated.FinishedAt.Time); got != want {
@@ -253,7 +258,10 @@ func TestFindMissing(t *testing.T) {
 		test.refer(&pod.Spec)
 		empty, whole := kubelet.Found{}, kubelet.Found{}
 		for _, reference := range kubelet.References(pod) {
-			empty[reference], whole[reference] = nil, []string{"k"}
+			empty[reference], whole[reference] = kubelet.Keys{}, kubelet.Keys{Plain: []string{"k"}}
+			if len(pod.Spec.Volumes) == 0 {
+				empty[reference] = kubelet.Keys{Binary: []string{"k"}}
+			}
 		}
 		for j, found := range []kubelet.Found{nil, empty, whole} {
 			missing, want := kubelet.FindMissing(pod, found), []string{test.absent, test.empty, ""}[j]

@@ -19,7 +19,10 @@ const (
 type Reference struct{ Kind, Name string }
 
 // Found has the keys of each object that exists. A claim is there only once it is bound.
-type Found map[Reference][]string
+type Found map[Reference]Keys
+
+// Keys are the names of an object's entries. A ConfigMap's binary ones serve only in a volume.
+type Keys struct{ Plain, Binary []string }
 
 // Missing is what a pod lacks, in a kubelet's words.
 type Missing struct {
@@ -71,7 +74,7 @@ func (n need) lack(namespace string, found Found) string {
 		return fmt.Sprintf("secret %q not found", n.Name)
 	case !exists:
 		return fmt.Sprintf("configmap %q not found", n.Name)
-	case n.key == "" || slices.Contains(keys, n.key):
+	case n.key == "" || slices.Contains(keys.Plain, n.key) || n.volume != "" && slices.Contains(keys.Binary, n.key):
 		return ""
 	case n.container != "":
 		return fmt.Sprintf("couldn't find key %s in %s %s/%s", n.key, n.Kind, namespace, n.Name)

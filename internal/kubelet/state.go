@@ -12,8 +12,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 )
 
-// StateAnnotation holds a State, on a pod or on its namespace.
-const StateAnnotation = "kcmenv/pod-state"
+const (
+	// StateAnnotation holds a State, on a pod or on its namespace.
+	StateAnnotation = "kcmenv/pod-state"
+	// obeyedAnnotation holds the exit that a pod's namespace asks for, once the pod has been restarted for it.
+	obeyedAnnotation = "kcmenv/obeyed"
+)
 
 // A State is how a test wants a pod to behave.
 type State string
@@ -71,6 +75,8 @@ type Wish struct {
 	State State
 	// Own is set if the state is in the pod's annotation, and Inherited if it is in the namespace's.
 	Own, Inherited bool
+	// OfNamespace is the namespace's state, whether or not it applies, or "".
+	OfNamespace State
 	// Problem says why the pod's annotation is ignored.
 	Problem error
 }
@@ -80,9 +86,9 @@ type Wish struct {
 func WishFor(pod *corev1.Pod, namespaceAnnotations map[string]string) Wish {
 	var wish Wish
 	wish.State, wish.Problem = AnnotatedState(pod.Annotations)
+	wish.OfNamespace, _ = AnnotatedState(namespaceAnnotations) // The namespace gets the warning.
 	if wish.Own = wish.State != ""; !wish.Own {
-		wish.State, _ = AnnotatedState(namespaceAnnotations) // The namespace gets the warning.
-		wish.Inherited = wish.State != ""
+		wish.State, wish.Inherited = wish.OfNamespace, wish.OfNamespace != ""
 	}
 	if wish.State == "" {
 		wish.State = Ready

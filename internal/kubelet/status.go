@@ -5,9 +5,9 @@ import (
 	"slices"
 	"time"
 
-	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/labels"
 )
 
 // longestJobBackOff is the most that the Job controller waits before it replaces a failed pod.
@@ -30,11 +30,17 @@ type Warning struct{ Reason, Message string }
 type Outcome struct {
 	Status   corev1.PodStatus
 	Warnings []Warning
-	// Spent is set if the pod's own state was an exit, and its containers have been
-	// restarted. The annotation must then go in the same write, or they would exit again.
-	Spent bool
+	// Annotations must be written with the status. They keep containers that have been restarted from exiting again.
+	Annotations map[string]string
+	// Interim, if set, is to be written first. A restart makes a pod unready for a moment, and operators watch for that.
+	Interim *corev1.PodStatus
 	// Blocked is set if something that the pod refers to keeps it from its state.
 	Blocked bool
+}
+
+// Unchanged returns the Outcome that leaves a pod as it is.
+func Unchanged(pod *corev1.Pod) Outcome {
+	return Outcome{Status: *pod.Status.DeepCopy(), Annotations: labels.Merge(pod.Annotations, nil)}
 }
 
 // A step works out one Outcome.
@@ -47,7 +53,7 @@ type step struct {
 
 // Next returns the status that follows a pod's present one, on a node that is ready.
 func Next(pod *corev1.Pod, in Inputs) Outcome {
-	s := &step{Inputs: in, pod: pod, Outcome: Outcome{Status: *pod.Status.DeepCopy()}}
+	s := &step{Inputs: in, pod: pod, Outcome: Unchanged(pod)}
 	if Finished(pod) || in.State == Manual {
 		return s.Outcome
 	}
@@ -67,10 +73,41 @@ func Next(pod *corev1.Pod, in Inputs) Outcome {
 	default:
 		s.advance()
 	}
-	s.Status.InitContainerStatuses, s.Status.ContainerStatuses = statusesOf(s.inits), statusesOf(s.apps)
-	s.setConditions()
+	s.passThroughUnready()
+	s.summarize()
 	s.addWarnings()
 	return s.Outcome
+}
+
+func (s *step) summarize() {
+	s.Status.InitContainerStatuses, s.Status.ContainerStatuses = statusesOf(s.inits), statusesOf(s.apps)
+	s.setConditions()
+}
+
+func (s *step) passThroughUnready() {
+	restarted := slices.DeleteFunc(slices.Concat(s.inits, s.apps), func(c *container) bool { return !c.restarted || !c.status.Ready })
+	if len(restarted) == 0 || Condition(s.Status, corev1.PodReady).Status != corev1.ConditionTrue {
+		return
+	}
+	for _, c := range restarted {
+		c.status.Ready = false
+	}
+	s.summarize()
+	s.Interim = s.Status.DeepCopy()
+	for _, c := range restarted {
+		c.status.Ready = true
+	}
+}
+
+// MayStart reports whether Next could start a container. Only then does it matter what the pod lacks.
+func MayStart(pod *corev1.Pod, state State) bool {
+	if _, exits := state.ExitCode(); exits || state == Crashing {
+		return Live(pod)
+	}
+	sidecars := slices.DeleteFunc(containersOf(pod, pod.Spec.InitContainers, pod.Status.InitContainerStatuses, Inputs{}), func(c *container) bool { return !c.isSidecar() })
+	return Live(pod) && slices.ContainsFunc(append(sidecars, containersOf(pod, pod.Spec.Containers, pod.Status.ContainerStatuses, Inputs{})...), func(c *container) bool {
+		return !c.running() || c.status.Image != c.spec.Image
+	})
 }
 
 // Deadline returns when a pod that has been started must end, if it must.
@@ -107,6 +144,9 @@ func (s *step) makeSandbox() {
 }
 
 func (s *step) advance() {
+	if s.Annotations[obeyedAnnotation] != string(s.OfNamespace) {
+		delete(s.Annotations, obeyedAnnotation)
+	}
 	notYet := reasonCreating
 	if len(s.inits) > 0 {
 		notYet = reasonInitializing
@@ -125,7 +165,7 @@ func (s *step) advance() {
 
 	switch {
 	case !slices.ContainsFunc(s.apps, func(c *container) bool { return !c.ended() }):
-		s.Spent = false
+		s.Annotations = Unchanged(s.pod).Annotations
 		s.finish(0)
 	case slices.ContainsFunc(s.apps, func(c *container) bool { return !hasRun(c.status) }):
 		s.Status.Phase = corev1.PodPending
@@ -176,14 +216,17 @@ func (s *step) runApps() {
 
 func (s *step) exitApps(code int32) {
 	for _, c := range s.apps {
-		// A namespace's state stays, so only the container's last state shows that it has been obeyed.
-		last := c.status.LastTerminationState.Terminated
-		if obeyed := !s.Own && last != nil && last.ExitCode == code && restarts(s.pod, c.spec, code); c.running() && !obeyed {
+		if obeyed := !s.Own && s.Annotations[obeyedAnnotation] != "" && restarts(s.pod, c.spec, code); c.running() && !obeyed {
 			c.exit(code)
 			c.run()
 		}
 	}
-	s.Spent = s.Own
+	if s.Own {
+		delete(s.Annotations, StateAnnotation)
+	}
+	if _, exits := s.OfNamespace.ExitCode(); exits {
+		s.Annotations[obeyedAnnotation] = string(s.OfNamespace)
+	}
 }
 
 // finish ends the pod. Those of its main containers that still run exit with the code.
@@ -197,7 +240,7 @@ func (s *step) finish(code int32) {
 	if s.Status.Phase = corev1.PodSucceeded; slices.ContainsFunc(s.apps, (*container).failed) {
 		s.Status.Phase = corev1.PodFailed
 	}
-	if s.Status.Phase == corev1.PodFailed && s.pod.Labels[batchv1.JobNameLabel] != "" {
+	if owner := metav1.GetControllerOf(s.pod); s.Status.Phase == corev1.PodFailed && owner != nil && owner.Kind == "Job" {
 		s.backdate()
 	}
 }

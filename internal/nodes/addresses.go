@@ -1,12 +1,15 @@
 package nodes
 
 import (
+	"context"
 	"fmt"
 	"net/netip"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
@@ -25,6 +28,28 @@ func newAddresses(families []corev1.IPFamily) *addresses {
 		hosts:     newPool(netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 19}), 17)),
 		balancers: newPool(netip.PrefixFrom(netip.AddrFrom4([4]byte{198, 19, 128}), 17)),
 	}
+}
+
+// reserveTaken notes the addresses that an earlier run has left in an etcd folder of the caller's.
+func (a *addresses) reserveTaken(ctx context.Context, client *kube.Client) error {
+	pods, err := client.CoreV1().Pods("").List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, pod := range pods.Items {
+		a.pods.reserve(string(pod.UID), pod.Status.PodIP)
+		a.hosts.reserve(pod.Spec.NodeName, pod.Status.HostIP)
+	}
+	services, err := client.CoreV1().Services("").List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return err
+	}
+	for _, service := range services.Items {
+		for _, ingress := range service.Status.LoadBalancer.Ingress {
+			a.balancers.reserve(string(service.UID), ingress.IP)
+		}
+	}
+	return nil
 }
 
 // ofPod returns nothing for a pod that needs no address.
@@ -82,6 +107,17 @@ func (p *pool) take(owner string, families []corev1.IPFamily) (ips []string, _ e
 		ips = append(ips, ip.String())
 	}
 	return ips, nil
+}
+
+// reserve takes an address of either family, and ignores one that is not from this pool.
+func (p *pool) reserve(owner, address string) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	parsed, _ := netip.ParseAddr(address)
+	bytes := parsed.As16()
+	if ip := netip.AddrFrom4([4]byte(bytes[12:])); p.prefix.Contains(ip) {
+		p.byOwner[owner], p.taken[ip] = ip, true
+	}
 }
 
 func (p *pool) release(owner string) {

@@ -19,10 +19,11 @@ func TestAPoolNeverGivesOutAnAddressTwice(t *testing.T) {
 		}
 	}
 	want("a", "198.18.0.1", "2001:2::c612:1")
-	want("b", "198.18.0.2")
+	p.reserve("b", "2001:2::c612:2")
+	p.reserve("stranger", "not an address")
 	want("a", "198.18.0.1")
-	p.release("b")
 	want("c", "198.18.0.3")
+	p.release("b")
 	want("d", "198.18.0.2")
 	_, err := p.take("e", nil)
 	kit.WantError(t, err, "every address of 198.18.0.0/30 is in use")

@@ -10,18 +10,21 @@ import (
 
 // syncService gives a load balancer an address, unless it has one or belongs to another implementation.
 func (s *Simulator) syncService(ctx context.Context, service *corev1.Service) error {
-	if service.Spec.Type != corev1.ServiceTypeLoadBalancer || service.Spec.LoadBalancerClass != nil ||
-		len(service.Status.LoadBalancer.Ingress) > 0 || service.DeletionTimestamp != nil {
+	asked, _ := netip.ParseAddr(service.Spec.LoadBalancerIP) // Most ask for none.
+	given := service.Status.LoadBalancer.Ingress
+	if service.Spec.Type != corev1.ServiceTypeLoadBalancer || service.Spec.LoadBalancerClass != nil || service.DeletionTimestamp != nil ||
+		len(given) > 0 && (!asked.IsValid() || given[0].IP == asked.String()) {
 		return nil
 	}
 	ips, err := s.addresses.balancers.take(string(service.UID), service.Spec.IPFamilies)
 	if err != nil {
 		return err
 	}
-	if asked, err := netip.ParseAddr(service.Spec.LoadBalancerIP); err == nil {
+	if asked.IsValid() {
 		ips = []string{asked.String()}
 	}
 	service = service.DeepCopy()
+	service.Status.LoadBalancer.Ingress = nil
 	for _, ip := range ips {
 		service.Status.LoadBalancer.Ingress = append(service.Status.LoadBalancer.Ingress, corev1.LoadBalancerIngress{IP: ip})
 	}

@@ -2,7 +2,7 @@ package nodes
 
 import (
 	"context"
-	"slices"
+	"maps"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -53,7 +53,7 @@ type plan struct {
 }
 
 func (p plan) changes(pod *corev1.Pod) bool {
-	return p.Spent || !equality.Semantic.DeepEqual(p.Status, pod.Status)
+	return !maps.Equal(p.Annotations, pod.Annotations) || !equality.Semantic.DeepEqual(p.Status, pod.Status)
 }
 
 // syncPod plays the kubelet once. Its write fails if the pod has changed meanwhile,
@@ -86,7 +86,7 @@ func (s *Simulator) syncPod(ctx context.Context, pod *corev1.Pod) (blocked bool,
 
 func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.Node, namespaceAnnotations map[string]string) (p plan, err error) {
 	in := kubelet.Inputs{Wish: kubelet.WishFor(pod, namespaceAnnotations), Now: now()}
-	if p.Status = pod.Status; in.State == kubelet.Manual {
+	if p.Outcome = kubelet.Unchanged(pod); in.State == kubelet.Manual {
 		return p, nil
 	}
 	if ready, _ := kubelet.WantsReady(node); !ready {
@@ -99,8 +99,7 @@ func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.N
 	if in.PodIPs, err = s.addresses.ofPod(pod); err != nil {
 		return p, err
 	}
-	// What a pod refers to matters only when a container is to start.
-	if _, exits := in.State.ExitCode(); kubelet.Live(pod) && (exits || !allRunning(pod)) {
+	if kubelet.MayStart(pod, in.State) {
 		// A mirror could still lack what was created just before the pod.
 		found, err := s.client.Referenced(ctx, pod)
 		if err != nil {
@@ -111,22 +110,18 @@ func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.N
 	return plan{Outcome: kubelet.Next(pod, in), confirm: ptr.Deref(pod.DeletionGracePeriodSeconds, 0) > 0}, nil
 }
 
-func allRunning(pod *corev1.Pod) bool {
-	statuses := pod.Status.ContainerStatuses
-	return len(statuses) > 0 && !slices.ContainsFunc(statuses, func(status corev1.ContainerStatus) bool { return status.State.Running == nil })
-}
-
 // carryOut records the Events first, so that whoever sees the status finds them too.
-func (s *Simulator) carryOut(ctx context.Context, pod *corev1.Pod, p plan) error {
+func (s *Simulator) carryOut(ctx context.Context, pod *corev1.Pod, p plan) (err error) {
 	for _, warning := range p.Warnings {
 		s.warn(ctx, podKind, pod, warning.Reason, warning.Message)
 	}
-	if p.changes(pod) {
-		next := pod.DeepCopy()
-		if next.Status = p.Status; p.Spent {
-			delete(next.Annotations, kubelet.StateAnnotation)
+	for _, status := range []*corev1.PodStatus{p.Interim, &p.Status} {
+		if status == nil || !p.changes(pod) {
+			continue
 		}
-		if _, err := s.client.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, next, metav1.UpdateOptions{}); err != nil {
+		next := pod.DeepCopy()
+		next.Status, next.Annotations = *status, p.Annotations
+		if pod, err = s.client.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, next, metav1.UpdateOptions{}); err != nil {
 			return err
 		}
 	}

@@ -4,6 +4,7 @@ package nodes
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"sync"
 	"time"
@@ -70,7 +71,7 @@ func Start(ctx context.Context, client *kube.Client, count int, families []corev
 		return nil, err
 	}
 	s := &Simulator{client: client, count: count, version: info.GitVersion, addresses: newAddresses(families)}
-	if err := s.register(ctx); err != nil {
+	if err := errors.Join(s.register(ctx), s.addresses.reserveTaken(ctx, client)); err != nil {
 		return nil, err
 	}
 	lifetime, stop := context.WithCancel(context.Background())

@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"sync"
+	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -30,17 +31,32 @@ func (s *Simulator) SetPodState(ctx context.Context, target kube.Object, state k
 	if target.Kind.Is("namespaces") {
 		return s.steerNamespace(ctx, target, state)
 	}
-	pods, err := s.podsOf(ctx, target)
-	if err != nil {
-		return err
-	}
-	return eachPod(ctx, pods, func(o kube.Object) error {
-		err := s.withPod(ctx, o, func(pod *corev1.Pod) (bool, error) { return true, s.annotatePod(ctx, pod, state) })
+	// A workload's controller may delete any of its pods meanwhile, even all of them.
+	for steered := new(atomic.Bool); !steered.Load(); {
+		pods, err := s.podsOf(ctx, target)
 		if err != nil {
 			return err
 		}
-		return s.withPod(ctx, o, func(pod *corev1.Pod) (bool, error) { return s.obeys(ctx, pod, state) })
-	})
+		err = eachPod(ctx, pods, func(o kube.Object) error {
+			annotated := false
+			err := s.withPod(ctx, o, func(pod *corev1.Pod) (_ bool, err error) {
+				if target.IsPod() || kubelet.Live(pod) {
+					err = s.annotatePod(ctx, pod, state)
+					annotated = err == nil
+				}
+				return true, err
+			})
+			if !annotated {
+				return err
+			}
+			steered.Store(true)
+			return s.withPod(ctx, o, func(pod *corev1.Pod) (bool, error) { return s.obeys(ctx, pod, state) })
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *Simulator) annotatePod(ctx context.Context, pod *corev1.Pod, state kubelet.State) error {

@@ -15,19 +15,27 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// siblingPatience is how long a new workload is given to make the rest of its pods, once it has one.
-const siblingPatience = time.Second
+const (
+	// siblingPatience is how long a workload that has some of its pods is given to make the next.
+	siblingPatience = time.Second
+	// schedulingPatience replaces that while one is unscheduled. Before Kubernetes 1.33,
+	// a pod with a new claim sits out two seconds of the scheduler's back-off.
+	schedulingPatience = 3 * time.Second
+)
 
 // podsOf returns the pod itself, or else the live pods that an object owns at any depth.
 func (s *Simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube.Object, err error) {
 	if target.IsPod() {
 		pod, exists, err := s.client.Get(ctx, target.Kind, target.Namespace, target.Name, "")
-		if err == nil && !exists {
+		if err != nil && ctx.Err() != nil {
+			err = LateError{Objects: []kube.Object{target}}
+		} else if err == nil && !exists {
 			err = errors.New("it does not exist; to wait for a pod that a controller is yet to make, steer its workload")
 		}
 		return []kube.Object{pod}, err
 	}
-	var firstSeen time.Time
+	var grown time.Time
+	most, patience := 0, siblingPatience
 	err = kube.Poll(ctx, func() (bool, error) {
 		workload, err := s.client.Dynamic.Resource(target.Kind.GroupVersionResource).Namespace(target.Namespace).Get(ctx, target.Name, metav1.GetOptions{})
 		if err != nil && target.Kind.IsWorkload() {
@@ -37,17 +45,23 @@ func (s *Simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube
 		}
 		target.UID = workload.GetUID()
 		owned, err := s.client.OwnedPods(ctx, target)
-		if pods = objectsOf(slices.DeleteFunc(owned, func(pod corev1.Pod) bool { return !kubelet.Live(&pod) })); err != nil {
+		live := slices.DeleteFunc(owned, func(pod corev1.Pod) bool { return !kubelet.Live(&pod) })
+		if pods = objectsOf(live); err != nil {
 			return false, err
 		} else if len(pods) == 0 {
 			return false, neverAnyPod(target, workload)
 		}
-		if firstSeen.IsZero() {
-			firstSeen = time.Now()
+		if len(pods) > most {
+			most, grown, patience = len(pods), time.Now(), siblingPatience
 		}
-		return int64(len(pods)) >= expectedPods(workload) || time.Since(firstSeen) > siblingPatience, nil
+		if slices.ContainsFunc(live, func(pod corev1.Pod) bool { return pod.Spec.NodeName == "" }) {
+			patience = schedulingPatience
+		}
+		return int64(len(pods)) >= expectedPods(workload) || time.Since(grown) > patience, nil
 	})
-	if err != nil && ctx.Err() != nil {
+	if err != nil && ctx.Err() != nil && len(pods) > 0 {
+		return nil, LateError{Objects: pods}
+	} else if err != nil && ctx.Err() != nil {
 		return nil, LateError{Objects: []kube.Object{target}}
 	}
 	return pods, err
