@@ -12,7 +12,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
-	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
 // startNodes comes before the caller's webhooks, which are not served yet and could refuse a node.
@@ -28,9 +27,6 @@ func (c *Cluster) startNodes(ctx context.Context) (err error) {
 		return fmt.Errorf("simulate the nodes: %w", err)
 	}
 	c.onStop(neverFails(c.simulator.Stop))
-	if reason := c.guard.Unguarded(); reason != nil {
-		c.logger.Warn(reason, process.UnguardedWarning)
-	}
 	out, errOut := c.config.Output(nil, nil)
 	c.scheduler, err = nodes.StartScheduler(nodes.SchedulerOptions{
 		Binary: c.schedulerBinary, Server: facts, Client: c.client, Config: c.server.Scheduler, Out: out, Err: errOut, Guard: c.guard, Logger: c.logger,

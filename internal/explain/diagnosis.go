@@ -26,20 +26,27 @@ const addNodes = "set Nodes or KCM_NODES"
 
 // cause adds to a verdict what the rest of the cluster has to do with it.
 func (d *diagnosis) cause(ctx context.Context, s subject, v verdict) string {
-	var details []string
+	var detail string
 	switch {
 	case s.Terminating():
 	case s.IsPod():
 		return v.lack + d.podCause(ctx, s)
 	case v.final:
 	case s.Kind.IsWorkload():
-		details = []string{d.workloadCause(ctx, s)}
+		detail = d.workloadCause(ctx, s)
 	case s.Kind.Is("persistentvolumeclaims"):
-		details = []string{d.claimCause(ctx, s)}
+		detail = d.claimCause(ctx, s)
 	case s.Kind.Is("services"):
-		details = []string{d.serviceCause(ctx, s)}
+		detail = d.serviceCause(ctx, s)
 	}
-	return strings.Join(slices.DeleteFunc(append([]string{v.lack}, details...), func(part string) bool { return part == "" }), "; ")
+	return withDetail(v.lack, detail)
+}
+
+func withDetail(text, detail string) string {
+	if detail == "" {
+		return text
+	}
+	return text + "; " + detail
 }
 
 // idleController says which of an object's controllers is not at work, or returns "".
@@ -95,7 +102,7 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 	class, err := d.Client.StorageV1().StorageClasses().Get(ctx, name, metav1.GetOptions{})
 	switch {
 	case claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimBound:
-		return strings.TrimSuffix(fmt.Sprintf("it waits for the PersistentVolume %q; %s", claim.Spec.VolumeName, d.lastWarning(ctx, s)), "; ")
+		return withDetail(fmt.Sprintf("it waits for the PersistentVolume %q", claim.Spec.VolumeName), d.lastWarning(ctx, s))
 	case name == "" && !d.Nodes && !d.Existing:
 		return "it has no StorageClass, and no volume matches it; " + addNodes + " for a default class"
 	case name == "":

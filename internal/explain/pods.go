@@ -32,7 +32,7 @@ func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 	if cause = cmp.Or(cause, s.condition(metav1.ConditionFalse, "Ready")); cause != "" {
 		return "; " + cause
 	} else if d.Existing || d.Nodes {
-		return strings.TrimSuffix(", and not Ready; "+d.lastWarning(ctx, s), "; ")
+		return withDetail(", and not Ready", d.lastWarning(ctx, s))
 	}
 	return ", and not Ready, because there is no scheduler and no kubelet; " + addNodes + ", or write its status with Status().Update"
 }

@@ -67,10 +67,14 @@ func (c Cluster) assess(ctx context.Context, o kube.Object) (subject, verdict, e
 	case v.lack != "":
 	case o.Kind.Is("services"):
 		v, err = c.judgeEndpoints(ctx, decode[corev1.Service](s))
-	case o.Kind.IsWorkload() && o.Kind.Group != "batch" && c.Nodes && newDiagnosis(c).idleController("", workloadControllers(o.Kind)...) == "":
+	case o.Kind.IsWorkload() && o.Kind.Group != "batch" && c.Nodes && c.allWork(workloadControllers(o.Kind)):
 		v, err = c.judgePods(ctx, s)
 	}
 	return s, v, err
+}
+
+func (c Cluster) allWork(controllers []string) bool {
+	return !slices.ContainsFunc(controllers, func(name string) bool { return !c.Status(name).Works() })
 }
 
 func (c Cluster) judgeEndpoints(ctx context.Context, service *corev1.Service) (verdict, error) {
@@ -158,11 +162,8 @@ func (d *diagnosis) chain(ctx context.Context, target kube.Object) []string {
 	case s.Terminating():
 		return append([]string{target.String() + ": " + v.lack}, d.ExplainAll(ctx, []kube.Object{s.Object}, maxCauses)...)
 	}
-	first, below := printable.Line(target.String()+": "+d.cause(ctx, s, v)), d.below(ctx, s)
-	if s.IsPod() {
-		below = d.claimsOf(ctx, []kube.Object{s.Object})
-	}
-	return append([]string{first}, d.linesWithClaims(ctx, below)...)
+	first := printable.Line(target.String() + ": " + d.cause(ctx, s, v))
+	return append([]string{first}, d.linesWithClaims(ctx, d.below(ctx, s))...)
 }
 
 func (d *diagnosis) linesWithClaims(ctx context.Context, objects []kube.Object) []string {
@@ -178,13 +179,15 @@ func (d *diagnosis) linesWithClaims(ctx context.Context, objects []kube.Object) 
 	return lines
 }
 
-// below returns the pods that a Service selects, or else what an object owns, nearest first.
+// below returns a pod's claims, the pods that a Service selects, or else what an object owns, nearest first.
 func (d *diagnosis) below(ctx context.Context, s subject) (objects []kube.Object) {
-	if s.Kind.Is("services") {
+	if s.IsPod() {
+		return d.claimsOf(ctx, []kube.Object{s.Object})
+	} else if s.Kind.Is("services") {
 		return d.selectedPods(ctx, decode[corev1.Service](s))
 	}
 	api, err := d.Client.Discover(ctx)
-	if err != nil || s.IsPod() {
+	if err != nil {
 		return nil
 	}
 	patient, cancel := context.WithTimeout(ctx, listPatience)

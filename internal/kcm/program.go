@@ -52,7 +52,7 @@ func (p *program) runOthers(ctx context.Context) error {
 	})
 }
 
-// awaitStart is awaitReady with the end of the log in a time-out's error.
+// awaitStart is AwaitReady with the end of the log in a time-out's error.
 func (p *program) awaitStart(ctx context.Context) error {
 	err := p.AwaitReady(ctx)
 	if errors.Is(err, errNotReady) {

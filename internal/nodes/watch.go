@@ -118,6 +118,6 @@ func (s *Simulator) enqueuePods(namespace string, affected func(*corev1.Pod) boo
 
 func (s *Simulator) enqueueWaitingFor(kind string, object metav1.Object) {
 	s.enqueuePods(object.GetNamespace(), func(pod *corev1.Pod) bool {
-		return kubelet.MayStart(pod, kubelet.Ready) && slices.Contains(kubelet.References(pod), kubelet.Reference{Kind: kind, Name: object.GetName()})
+		return slices.Contains(kubelet.References(pod), kubelet.Reference{Kind: kind, Name: object.GetName()}) && kubelet.MayStart(pod, kubelet.Ready)
 	})
 }

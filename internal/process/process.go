@@ -34,7 +34,7 @@ type Process struct {
 	cmd  *exec.Cmd
 	log  *Log
 	done chan struct{}
-	// offset is where its output begins in the log, and seen is how much of that NewLines has returned.
+	// offset is where its output begins in the log, and seen is how much of that newLines has returned.
 	offset, seen int64
 }
 
@@ -119,7 +119,7 @@ func (p *Process) WaitOrKill(ctx context.Context) error {
 // AwaitLog gives ready the lines that the process has logged since the last call, until it accepts them.
 func (p *Process) AwaitLog(ctx context.Context, ready func(lines string) (bool, error)) error {
 	for {
-		if ok, err := ready(p.NewLines()); ok || err != nil {
+		if ok, err := ready(p.newLines()); ok || err != nil {
 			return err
 		}
 		select {
@@ -130,8 +130,8 @@ func (p *Process) AwaitLog(ctx context.Context, ready func(lines string) (bool, 
 	}
 }
 
-// NewLines returns the whole lines that the process has logged since the last call.
-func (p *Process) NewLines() string {
+// newLines returns the whole lines that the process has logged since the last call.
+func (p *Process) newLines() string {
 	text := p.log.From(p.offset + p.seen)
 	text = text[:strings.LastIndexByte(text, '\n')+1]
 	p.seen += int64(len(text))
