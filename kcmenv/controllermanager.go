@@ -9,9 +9,9 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/config"
-	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/ledger"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
@@ -48,6 +48,8 @@ type managerLifecycle struct {
 	// host is the cluster of its Environment while that runs, and alone is one that
 	// it made for somebody else's API server. They need the gate's mu.
 	host, alone *cluster.Cluster
+	// attached takes the place of host if that is an existing cluster, whose controllers it cannot start or stop.
+	attached *cluster.Cluster
 }
 
 var errManagerRunning = errors.New("the controller manager is already running; Stop it first")
@@ -59,12 +61,19 @@ func (l *managerLifecycle) clusters() (host, alone *cluster.Cluster) {
 	return host, alone
 }
 
-// running returns nil if no controllers run.
-func (l *managerLifecycle) running() *kcm.Manager {
-	if host, alone := l.clusters(); host != nil || alone != nil {
-		return cmp.Or(alone, host).Manager()
+// running reports whether it has started controllers that have not been stopped.
+func (l *managerLifecycle) running() bool {
+	host, alone := l.clusters()
+	return alone != nil || host != nil && host.Manager() != nil
+}
+
+// collector returns nil if no controllers run that it has a say in.
+func (l *managerLifecycle) collector() attach.Collector {
+	var c *cluster.Cluster
+	if l.locked(func() { c = cmp.Or(l.alone, l.host, l.attached) }); c == nil {
+		return nil
 	}
-	return nil
+	return c.Collector()
 }
 
 func (l *managerLifecycle) stopAlone() error {
@@ -95,12 +104,13 @@ func (m *ControllerManager) Configure() *Arguments {
 //
 // Given the Config of its own running Environment, it brings the controllers back as
 // they were before Stop. Otherwise it does nothing if USE_EXISTING_CLUSTER is true,
-// as that cluster has its own.
+// as that cluster has its own. Beside an API server of the kcmenv command's, it starts
+// only the controllers that do not run there already.
 func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	l := m.lifecycle()
 	ctx, leave := l.enterStart(ctx)
 	defer leave()
-	if l.running() != nil {
+	if l.running() {
 		return errManagerRunning
 	} else if cfg == nil {
 		return errors.New("the config is nil; pass the one that starting the API server returned")
@@ -126,7 +136,7 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	alone, err := cluster.Start(ctx, settings, plane.New(envtest.Environment{Config: cfg}, nil))
 	if err != nil {
 		return err
-	} else if alone.Manager() == nil {
+	} else if alone.Collector() == nil {
 		return alone.Stop() // No controller was chosen.
 	}
 	m.fillPath(alone)
@@ -148,10 +158,11 @@ func (m *ControllerManager) Stop() error {
 var errNoManager = errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one")
 
 // PauseGC stops garbage collection, so that a test can look at half-deleted
-// state. The other controllers go on.
+// state. The other controllers go on. On a cluster of the kcmenv command's, the
+// pause ends with Stop, or with this process.
 func (m *ControllerManager) PauseGC() error {
-	if running := m.lifecycle().running(); running != nil {
-		return running.PauseCollector()
+	if collector := m.lifecycle().collector(); collector != nil {
+		return collector.PauseCollector()
 	}
 	return errNoManager
 }
@@ -159,8 +170,8 @@ func (m *ControllerManager) PauseGC() error {
 // ResumeGC undoes PauseGC, and returns when collection works again. If a
 // conversion webhook holds the collector up, the error names it.
 func (m *ControllerManager) ResumeGC(ctx context.Context) error {
-	if running := m.lifecycle().running(); running != nil {
-		return running.ResumeCollector(ctx)
+	if collector := m.lifecycle().collector(); collector != nil {
+		return collector.ResumeCollector(ctx)
 	}
 	return errNoManager
 }

@@ -59,7 +59,7 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 		return nil, err
 	}
 	manager := e.ControllerManager.lifecycle()
-	if manager.running() != nil {
+	if manager.running() {
 		return nil, errManagerRunning
 	}
 
@@ -83,6 +83,8 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	l.locked(func() { l.cluster, l.envtest = c, &fields })
 	if !c.Existing() {
 		manager.locked(func() { manager.host = c })
+	} else {
+		manager.locked(func() { manager.attached = c })
 	}
 	return e.Config, nil
 }
@@ -103,7 +105,7 @@ func (e *Environment) stop(uninstallCRDs bool) error {
 		return nil
 	}
 	defer manager.enterStop()()
-	manager.locked(func() { manager.host = nil })
+	manager.locked(func() { manager.host, manager.attached = nil, nil })
 	l.plane.SetCleanUp(uninstallCRDs)
 	return errors.Join(manager.stopAlone(), c.Stop())
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -17,50 +16,34 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
-	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/manifest"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-const (
-	defaultCluster = "kcmenv"
-	nodesUsage     = "the `NUMBER` of simulated nodes in each cluster, on which pods become Ready; KCM_NODES overrides it"
-)
+const defaultCluster = "kcmenv"
 
 // clusterFlags are the flags that run and up share.
 type clusterFlags struct {
-	names, crds                                        []string
-	controllers, version, address, kubeconfig, logsDir string
-	nodes                                              int
+	featureFlags
+	names, crds         []string
+	address, kubeconfig string
 }
 
 func (f *clusterFlags) register(cmd *cobra.Command) {
+	f.featureFlags.register(cmd)
 	set := cmd.Flags()
 	set.StringArrayVar(&f.names, "cluster", nil, "the `NAME` of a cluster and its context; repeat it for more, and the first is current")
 	set.StringArrayVar(&f.crds, "crds", nil, "the `PATH` of a file or folder of CRDs for every cluster; repeatable")
-	set.StringVar(&f.controllers, "controllers", "", controllersUsage)
-	set.IntVar(&f.nodes, "nodes", 0, nodesUsage)
-	set.StringVar(&f.version, "k8s-version", "", "the Kubernetes `VERSION`, fetched if need be (default: as the library finds it)")
 	set.StringVar(&f.address, "bind-address", "", "the `IP` that the API servers listen on (default 127.0.0.1)")
 	set.StringVar(&f.kubeconfig, "kubeconfig", "", "the `FILE` to write the kubeconfig to (default: a temporary one)")
-	set.StringVar(&f.logsDir, "logs", "", "a `DIR` to export each cluster's logs to at the end")
-	_ = cmd.MarkFlagDirname("logs")
 }
 
 // check refuses bad flags before anything starts.
 func (f *clusterFlags) check() error {
 	if f.address != "" && net.ParseIP(f.address) == nil {
 		return fmt.Errorf("--bind-address: %q is not an IP address; give one such as 127.0.0.2 or ::1", f.address)
-	}
-	if _, err := binaries.ParseSelector(f.version); err != nil {
-		return fmt.Errorf("--k8s-version: %w", err)
-	}
-	if _, err := (config.Variables{}).NodeCount("--nodes", f.nodes); err != nil {
-		return err
-	}
-	if _, err := controllers.Preselect(f.nodes > 0, controllers.List{Origin: "--controllers", Text: f.controllers}); err != nil {
-		return err
 	}
 	for _, path := range f.crds {
 		if crds, err := manifest.CRDs([]string{path}, true); err != nil {
@@ -69,10 +52,8 @@ func (f *clusterFlags) check() error {
 			return fmt.Errorf("--crds %s: found no CustomResourceDefinition there; only .yaml, .yml and .json files are read, and no sub-folders", path)
 		}
 	}
-	if f.logsDir != "" {
-		if err := os.MkdirAll(f.logsDir, 0o755); err != nil {
-			return fmt.Errorf("--logs: %w", err)
-		}
+	if err := f.featureFlags.check(); err != nil {
+		return err
 	}
 	return checkKubeconfigPath(f.kubeconfig)
 }
@@ -89,6 +70,8 @@ func (f *clusterFlags) fleet() (kcmenv.Fleet, error) {
 			DownloadBinaryAssets:        f.version != "",
 			DownloadBinaryAssetsVersion: f.version,
 			Nodes:                       f.nodes,
+			FastNamespaceDeletion:       f.fastNamespaces,
+			FinishPodDeletion:           f.finishPods,
 			// The variable is meant for the suite that attaches to these clusters.
 			UseExistingCluster: ptr.To(false),
 			ControllerManager:  kcmenv.ControllerManager{Controllers: []string{f.controllers}},
@@ -103,13 +86,15 @@ func (f *clusterFlags) fleet() (kcmenv.Fleet, error) {
 
 // clusters is what run and up have started.
 type clusters struct {
+	fleet      kcmenv.Fleet
 	kubeconfig string
 	// binDir holds kubectl and nothing else, to go on PATH.
 	binDir string
 }
 
 // with starts the clusters, calls use, and tears them down.
-func (f *clusterFlags) with(ctx context.Context, stderr io.Writer, use func(clusters) error) (err error) {
+func (f *clusterFlags) with(cmd *cobra.Command, use func(clusters) error) (err error) {
+	stderr := cmd.ErrOrStderr()
 	if len(f.names) == 0 {
 		f.names = []string{defaultCluster}
 	}
@@ -124,12 +109,12 @@ func (f *clusterFlags) with(ctx context.Context, stderr io.Writer, use func(clus
 	defer func() { err = errors.Join(err, guard.Close()) }()
 
 	fmt.Fprintf(stderr, "kcmenv: starting %s\n", strings.Join(f.names, ", "))
-	if err := f.start(ctx, fleet, filepath.Join(guard.Dir(), "logs")); err != nil {
+	if err := f.start(cmd, fleet, filepath.Join(guard.Dir(), "logs")); err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, f.exportLogs(fleet), fleet.Stop()) }()
 
-	c := clusters{kubeconfig: filepath.Join(guard.Dir(), "kubeconfig"), binDir: filepath.Join(guard.Dir(), "bin")}
+	c := clusters{fleet: fleet, kubeconfig: filepath.Join(guard.Dir(), "kubeconfig"), binDir: filepath.Join(guard.Dir(), "bin")}
 	if f.kubeconfig != "" {
 		if c.kubeconfig, err = filepath.Abs(f.kubeconfig); err != nil {
 			return err
@@ -148,20 +133,39 @@ func (f *clusterFlags) with(ctx context.Context, stderr io.Writer, use func(clus
 
 // start saves the logs of a failed start, which are exported to scratch before they
 // are gone. ARTIFACTS overrides that folder, which then stays empty.
-func (f *clusterFlags) start(ctx context.Context, fleet kcmenv.Fleet, scratch string) error {
-	if f.logsDir == "" {
-		return fleet.Start(ctx)
+func (f *clusterFlags) start(cmd *cobra.Command, fleet kcmenv.Fleet, scratch string) error {
+	extras := config.Extras{Verb: cmd.Name()}
+	if f.logsDir != "" {
+		if err := os.Mkdir(scratch, 0o700); err != nil {
+			return err
+		}
+		extras.Artifacts = scratch
 	}
-	if err := os.Mkdir(scratch, 0o700); err != nil {
-		return err
+	for name, env := range fleet {
+		var out io.Writer = shellWorded{cmd.ErrOrStderr()}
+		if len(fleet) > 1 {
+			out = named{name: name, out: out}
+		}
+		// Under run, the record would drown the command's own output.
+		extras.Logger = logging.Lines(out, cmd.Name() == "up")
+		access.SetExtras(env, extras)
 	}
-	for _, env := range fleet {
-		access.SetExtras(env, config.Extras{Artifacts: scratch})
-	}
-	if err := fleet.Start(ctx); err != nil {
+	err := fleet.Start(cmd.Context())
+	if err != nil && f.logsDir != "" {
 		return errors.Join(err, os.CopyFS(f.logsDir, os.DirFS(scratch)))
 	}
-	return nil
+	return err
+}
+
+// named puts a cluster's name into each of its messages.
+type named struct {
+	name string
+	out  io.Writer
+}
+
+func (w named) Write(message []byte) (int, error) {
+	_, err := fmt.Fprintf(w.out, "kcmenv: %s: %s", w.name, strings.TrimPrefix(string(message), "kcmenv: "))
+	return len(message), err
 }
 
 func linkKubectl(dir, kubectl string) error {

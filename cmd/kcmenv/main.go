@@ -10,6 +10,7 @@ import (
 	"os"
 	"os/signal"
 	"slices"
+	"strings"
 	"syscall"
 
 	"github.com/go-logr/logr"
@@ -17,15 +18,22 @@ import (
 	logf "sigs.k8s.io/controller-runtime/pkg/log"
 
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
 // exitFailure is what setup-envtest exits with.
 const exitFailure = 2
 
 func main() {
-	logf.SetLogger(logr.New(errorSink{out: os.Stderr}))
+	logf.SetLogger(logr.New(logging.LineSink{Out: os.Stderr}))
 	ctx, stop := signal.NotifyContext(context.Background(), heeded(os.Interrupt, syscall.SIGTERM, syscall.SIGHUP)...)
-	status := run(ctx, config.ReadVariables(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
+	var status int
+	if namedAsStandIn() {
+		status = runStandIn(ctx)
+	} else {
+		status = run(ctx, config.ReadVariables(), os.Args[1:], os.Stdin, os.Stdout, os.Stderr)
+	}
 	stop()
 	os.Exit(status)
 }
@@ -53,14 +61,16 @@ func run(ctx context.Context, variables config.Variables, args []string, stdin i
 		Use:   "kcmenv",
 		Short: "Kubernetes test binaries and clusters, with kube-controller-manager",
 		Long: `kcmenv manages the binaries that envtest needs, as setup-envtest does, and adds
-kube-controller-manager. It also runs throwaway clusters for any command.`,
-		Example: `  export KUBEBUILDER_ASSETS="$(kcmenv use 1.34 -p path)"
+kube-controller-manager. It also gives the controllers to unchanged envtest suites,
+runs throwaway clusters for any command, and explains what is stuck.`,
+		Example: `  kcmenv inject -- make test
+  export KUBEBUILDER_ASSETS="$(kcmenv use 1.34 -p path)"
   kcmenv run --crds config/crd/bases -- kubectl get crds`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
 	root.AddCommand(useCommand(variables), listCommand(variables), cleanupCommand(variables), sideloadCommand(variables),
-		runCommand(variables), upCommand(), controllersCommand(variables), versionCommand())
+		runCommand(variables), upCommand(), injectCommand(), whyCommand(), resetCommand(), controllersCommand(variables), versionCommand())
 	acceptStoreFlags(root)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())
@@ -78,8 +88,8 @@ kube-controller-manager. It also runs throwaway clusters for any command.`,
 	if err == nil {
 		return 0
 	}
-	if message := err.Error(); message != "" {
-		fmt.Fprintln(stderr, "kcmenv:", message)
+	if message := strings.TrimSpace(err.Error()); message != "" {
+		fmt.Fprintln(stderr, "kcmenv:", cure.ForShell(message))
 	}
 	exit := exitError{status: exitFailure}
 	errors.As(err, &exit)

@@ -1,26 +1,29 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
-	"io/fs"
+	"maps"
 	"os"
 	"os/exec"
-	"os/signal"
 	"path/filepath"
-	"syscall"
+	"slices"
+	"strings"
+	"time"
 
 	"github.com/spf13/cobra"
 
+	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
-// A shell's exit statuses.
 const (
-	exitNotExecutable = 126
-	exitNotFound      = 127
-	exitSignalBase    = 128
+	// lookPatience and stuckLines bound the report on a command that has failed.
+	lookPatience = 5 * time.Second
+	stuckLines   = 6
 )
 
 func runCommand(variables config.Variables) *cobra.Command {
@@ -29,7 +32,8 @@ func runCommand(variables config.Variables) *cobra.Command {
 		Use:   "run [flags] -- COMMAND...",
 		Short: "Run a command against throwaway clusters",
 		Long: `Start clusters, run a command with KUBECONFIG set and the matching kubectl on
-PATH, and tear down. Standard input, signals and the exit status pass through.`,
+PATH, and tear down. Standard input, signals and the exit status pass through.
+If the command fails, say what is stuck or not ready.`,
 		Example: `  kcmenv run -- kubectl get namespaces
   kcmenv run --cluster hub --cluster east --controllers +accounts -- ./e2e.sh`,
 		RunE: func(cmd *cobra.Command, args []string) error {
@@ -39,7 +43,7 @@ PATH, and tear down. Standard input, signals and the exit status pass through.`,
 			if _, err := exec.LookPath(args[0]); err != nil && args[0] != binaries.Kubectl {
 				return notStarted(err)
 			}
-			return options.with(cmd.Context(), cmd.ErrOrStderr(), func(c clusters) error { return runChild(cmd, c, variables.Getenv("PATH"), args) })
+			return options.with(cmd, func(c clusters) error { return runAgainst(cmd, c, variables.Getenv("PATH"), args) })
 		},
 	}
 	options.register(cmd)
@@ -48,47 +52,31 @@ PATH, and tear down. Standard input, signals and the exit status pass through.`,
 	return cmd
 }
 
-func notStarted(err error) error {
-	if errors.Is(err, exec.ErrNotFound) || errors.Is(err, fs.ErrNotExist) {
-		return exitError{status: exitNotFound, cause: err}
-	}
-	return exitError{status: exitNotExecutable, cause: err}
-}
-
-func runChild(cmd *cobra.Command, c clusters, searchPath string, args []string) error {
+func runAgainst(cmd *cobra.Command, c clusters, searchPath string, args []string) error {
 	if ours, err := exec.LookPath(filepath.Join(c.binDir, binaries.Kubectl)); err == nil && args[0] == binaries.Kubectl {
 		args[0] = ours
 	}
-	child := exec.Command(args[0], args[1:]...)
-	child.Stdin, child.Stdout, child.Stderr = cmd.InOrStdin(), cmd.OutOrStdout(), cmd.ErrOrStderr()
-	child.Env = append(child.Environ(), "KUBECONFIG="+c.kubeconfig, fmt.Sprintf("PATH=%s%c%s", c.binDir, os.PathListSeparator, searchPath))
+	err := runChild(cmd, args, "KUBECONFIG="+c.kubeconfig, fmt.Sprintf("PATH=%s%c%s", c.binDir, os.PathListSeparator, searchPath))
+	if err != nil {
+		// The signal that ended the command has ended the context too.
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(cmd.Context()), lookPatience)
+		defer cancel()
+		fmt.Fprint(shellWorded{cmd.ErrOrStderr()}, whatIsStuck(ctx, c))
+	}
+	return err
+}
 
-	signals := make(chan os.Signal, len(forwardedSignals))
-	signal.Notify(signals, heeded(forwardedSignals...)...)
-	defer signal.Stop(signals)
-	if err := cmd.Context().Err(); err != nil {
-		return err
-	}
-	if err := child.Start(); err != nil {
-		return notStarted(err)
-	}
-	done := make(chan error, 1)
-	go func() { done <- child.Wait() }()
-	for {
-		select {
-		case received := <-signals:
-			if !terminalSentToChild(received) {
-				_ = child.Process.Signal(received) // It fails only if the child has just exited.
-			}
-		case err := <-done:
-			var exit *exec.ExitError
-			if !errors.As(err, &exit) {
-				return err
-			}
-			if status, ok := exit.Sys().(syscall.WaitStatus); ok && status.Signaled() {
-				return exitError{status: exitSignalBase + int(status.Signal())}
-			}
-			return exitError{status: exit.ExitCode()}
+func whatIsStuck(ctx context.Context, c clusters) (text string) {
+	for _, name := range slices.Sorted(maps.Keys(c.fleet)) {
+		running, err := access.Cluster(c.fleet[name])
+		if err != nil {
+			continue
+		}
+		// A cluster that cannot be read has died, which its Stop reports.
+		stuck, unready, _ := running.Survey(ctx, "", true, stuckLines)
+		if lines := report.Lines([]report.Section{{Title: "What is stuck", Entries: stuck, Whole: true}, {Title: "What is not ready", Entries: unready}}); len(lines) > 0 {
+			text += fmt.Sprintf("kcmenv: how the command left cluster %s\n%s\n", name, strings.Join(lines, "\n"))
 		}
 	}
+	return text
 }

@@ -6,12 +6,12 @@ import (
 	"os"
 	"time"
 
-	"github.com/go-logr/logr"
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 )
 
 func newStatus(stderr io.Writer, variables config.Variables) binaries.Status {
@@ -50,17 +50,10 @@ func (b bar) Close() error {
 	return b.Exit()
 }
 
-// errorSink shows the library's errors, such as a controller manager that has
-// died. Its other messages would drown the output of the command being run.
-type errorSink struct{ out io.Writer }
+// shellWorded rewords the advice in each message, which must come in a single Write.
+type shellWorded struct{ out io.Writer }
 
-func (errorSink) Init(logr.RuntimeInfo)    {}
-func (errorSink) Enabled(int) bool         { return false }
-func (errorSink) Info(int, string, ...any) {}
-
-func (s errorSink) Error(err error, message string, _ ...any) {
-	fmt.Fprintf(s.out, "kcmenv: %s: %v\n", message, err)
+func (w shellWorded) Write(message []byte) (int, error) {
+	_, err := io.WriteString(w.out, cure.ForShell(string(message)))
+	return len(message), err
 }
-
-func (s errorSink) WithValues(...any) logr.LogSink { return s }
-func (s errorSink) WithName(string) logr.LogSink   { return s }

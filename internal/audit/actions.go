@@ -42,8 +42,10 @@ type actions struct {
 }
 
 func (a *actions) observe(e *event) {
-	switch {
+	switch action, announced := e.announced(); {
 	case !e.succeeded() || e.DryRun || e.ObjectRef.Resource == "":
+	case announced:
+		a.record.Add(action)
 	case e.creates():
 		a.record.noteWrite(e.ObjectRef, true)
 		a.observeCreate(e)

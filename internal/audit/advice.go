@@ -37,6 +37,9 @@ func (r *Record) tell(habit Habit) bool {
 	r.told.put(key, true)
 	habit.at = time.Now()
 	r.habits = append(r.habits[max(0, len(r.habits)-keptHabits):], habit)
+	if r.Listener != nil {
+		r.Listener.Habit(habit)
+	}
 	if r.adviceBudget.Allow() {
 		r.logger.Info(habit.String(), "cure", habit.Cure)
 	}

@@ -14,11 +14,24 @@ type file struct {
 	reader *bufio.Reader
 	// partial is a line whose end has not been written yet.
 	partial []byte
+	// skipping is set while the rest of a line is to be left out.
+	skipping bool
 }
 
 func createFile(path string) (*file, error) {
 	open, err := os.OpenFile(path, os.O_RDONLY|os.O_CREATE, 0o600)
 	return &file{path: path, open: open, reader: bufio.NewReader(open)}, err
+}
+
+// skip goes to the last byte, which ends a line or is in the middle of one.
+func (f *file) skip() error {
+	info, err := f.open.Stat()
+	if err != nil || info.Size() == 0 {
+		return err
+	}
+	f.skipping = true
+	_, err = f.open.Seek(info.Size()-1, io.SeekStart)
+	return err
 }
 
 // read calls each with every new line, which it must not keep.
@@ -55,7 +68,9 @@ func (f *file) drain(each func(line []byte)) error {
 		case err != nil:
 			return err
 		}
-		each(f.partial)
-		f.partial = f.partial[:0]
+		if !f.skipping {
+			each(f.partial)
+		}
+		f.partial, f.skipping = f.partial[:0], false
 	}
 }

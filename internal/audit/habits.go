@@ -5,6 +5,8 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 )
 
 // A Habit is something that a test did which works under plain envtest, and not with a real collector.
@@ -34,9 +36,9 @@ func (h Habit) String() string { return h.About.Object() + ": " + h.Cause }
 const (
 	withoutControllers = "KCM_CONTROLLERS=none turns the collector off, as in plain envtest"
 	// halfDeleted is the cure for a test that looks at an object which the collector is quicker to remove.
-	halfDeleted     = "to look at it half-deleted, hold it with a finalizer of the test's, or call env.ControllerManager.PauseGC first"
-	waitBeforeReuse = "before reusing the name, delete the old owner with env.DeleteAndWait, or wait for its dependents with env.WaitForDeletion, which goes by UID"
-	waitInstead     = "if a helper strips that finalizer, replace it with a wait, such as env.WaitForDeletion or env.DeleteAndWait"
+	halfDeleted     = "to look at it half-deleted, " + cure.HoldHalfDeleted
+	waitBeforeReuse = "before reusing the name, " + cure.WaitByUID
+	waitInstead     = "if a helper strips that finalizer, " + cure.WaitForOwner
 )
 
 func collectorDid(action Action) string {
@@ -74,7 +76,7 @@ func lateDelete(action Action) Habit {
 	return Habit{
 		About: action, kind: habitLateDelete, OftenHarmless: true,
 		Cause: "a delete got NotFound, because the garbage collector had already deleted it: " + action.Reason,
-		Cure:  "do not delete dependents by hand; delete the owner with env.DeleteAndWait, or wait for them with env.WaitForDeletion; " + withoutControllers,
+		Cure:  "do not delete dependents by hand; " + cure.WaitForChildren + "; " + withoutControllers,
 	}
 }
 

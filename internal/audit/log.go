@@ -41,14 +41,13 @@ type Log struct {
 	writing map[string]string
 	// removing holds the controllers' unfinished requests that may make an object go, by id.
 	removing map[string]objectRef
-	expected int
 	misses   []miss
 	// pings counts the requests that Check has made, and lost is set once an event has gone missing.
 	pings int
 	lost  bool
 }
 
-// NewLog creates the file at path, and reports the controllers' actions to record.
+// NewLog follows the file at path, which it creates if need be, and reports the controllers' actions to record.
 func NewLog(path string, record *Record) (*Log, error) {
 	file, err := createFile(path)
 	if err != nil {
@@ -59,6 +58,16 @@ func NewLog(path string, record *Record) (*Log, error) {
 	l.actions = actions{record: record, history: l.history, findOwner: l.search, swept: map[string]time.Time{}}
 	return l, nil
 }
+
+// SkipPast leaves out the events so far, which belong to whoever used the cluster before.
+func (l *Log) SkipPast() error {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.file.skip()
+}
+
+// Path returns the log's file.
+func (l *Log) Path() string { return l.file.path }
 
 // FindOwnersWith gives the Log a way to tell a missing owner from one in another namespace.
 func (l *Log) FindOwnersWith(find OwnerFinder) {
@@ -128,7 +137,7 @@ func (l *Log) handle(e *event) {
 		if !e.deletes() && e.ObjectRef.Namespace != "" && e.ObjectRef.Subresource == "" {
 			l.writing[e.AuditID] = e.ObjectRef.Namespace
 		}
-		if e.byController() && e.Verb != "create" && e.ObjectRef.Subresource == "" {
+		if _, announced := e.announced(); announced || e.byController() && e.Verb != "create" && e.ObjectRef.Subresource == "" {
 			l.removing[e.AuditID] = e.ObjectRef
 		}
 		return

@@ -2,13 +2,10 @@ package audit
 
 import (
 	"context"
-	"fmt"
 	"maps"
 	"net/http"
 	"slices"
 	"time"
-
-	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -49,22 +46,6 @@ func (l *Log) explainMisses() {
 		l.actions.record.explain(m, l.history)
 		return true
 	})
-}
-
-// Expect announces a deletion by kcmenv itself. Call done once it is in the record.
-func (l *Log) Expect(resource schema.GroupResource, namespace, name string) (done func()) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	// Earlier events must come first. Denials reports a log that cannot be read.
-	_ = l.sync()
-	l.expected++
-	id := fmt.Sprint("expected-", l.expected)
-	l.removing[id] = objectRef{APIGroup: resource.Group, Resource: resource.Resource, Namespace: namespace, Name: name}
-	return func() {
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		delete(l.removing, id)
-	}
 }
 
 // Explaining wraps a client's transport. If a request fails because of what a

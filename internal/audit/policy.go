@@ -26,6 +26,8 @@ rules:
 - {users: [%[7]q], level: None}
 # A request of kcmenv's own shows that the log still works.
 - {users: [%[4]q], nonResourceURLs: [%[6]q], level: Metadata, omitStages: [RequestReceived]}
+# Its other writes that belong in the record are deletes, which are logged above.
+- {users: [%[4]q], resources: [{resources: [namespaces/finalize]}], level: Metadata}
 - {users: [%[3]q, %[4]q], level: None}
 # Any of these can create an object, so their beginnings matter too.
 - {verbs: [create, update, patch], level: Metadata}

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
@@ -86,8 +87,17 @@ func (a Action) String() string {
 	return fmt.Sprintf("%s %s: %s: %s: %s", a.at.Format("15:04:05.000"), a.Actor, a.Object(), a.Verb, a.Reason)
 }
 
+// A Listener is told of each action and habit that a report would show.
+type Listener interface {
+	Action(Action)
+	Habit(Habit)
+}
+
 // A Record logs actions, and keeps the latest.
 type Record struct {
+	// Listener may be set before the Record is used.
+	Listener Listener
+
 	logger *logging.Logger
 	// Advice has its own budget, because it matters most for the actions that went unlogged.
 	budget, adviceBudget *rate.Limiter
@@ -136,6 +146,8 @@ func (r *Record) Add(action Action) {
 	}
 	if action.routine {
 		return
+	} else if r.Listener != nil {
+		r.Listener.Action(action)
 	}
 
 	before, _ := r.perReason.get(action.Reason)
@@ -167,7 +179,7 @@ func (r *Record) Summarize(last bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	if r.unlogged > 0 && (last || time.Since(r.actions[len(r.actions)-1].at) > summaryDelay) {
-		r.logger.Info(fmt.Sprintf("%d more actions were not logged; ExportLogs writes them out", r.unlogged))
+		r.logger.Info(fmt.Sprintf("%d more actions were not logged; %s", r.unlogged, cure.ExportLogs))
 		r.unlogged = 0
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -57,7 +58,7 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 		if err := runnable(name, path); err != nil && origin == "" {
 			path = ""
 		} else if err != nil && name != Kubectl {
-			return Result{}, fmt.Errorf("%w; correct %s, or unset it to have kcmenv fetch the binaries", err, origin)
+			return Result{}, misnamed(err, origin)
 		}
 		result.Paths[name] = path
 	}
@@ -74,24 +75,12 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 		}
 	}
 
-	// Each probe costs a process start, so they run side by side.
-	probing, cancel := WithPatience(ctx, request.StartTimeout)
-	defer cancel()
-	manager := f.lookFor(probing, request, ControllerManager, result.Paths[APIServer])
-	if !request.NoManager {
-		go manager.version()    //nolint:errcheck // The result is read below.
-		defer manager.version() //nolint:errcheck // It only waits.
+	beside, err := f.ResolveBeside(ctx, request, result.Paths[APIServer])
+	if err != nil {
+		return Result{}, err
 	}
-	var err error
-	if result.Server, err = probe(probing, APIServer, result.Paths[APIServer]); err != nil {
-		return Result{}, fmt.Errorf("cannot run %s: %w", APIServer, err)
-	}
-	if !request.NoManager {
-		result.Paths[ControllerManager], result.Manager, err = f.settle(ctx, manager, result.Server, result.Paths[APIServer])
-		if err != nil {
-			return Result{}, err
-		}
-	}
+	maps.Copy(result.Paths, beside.Paths)
+	result.Server, result.Manager = beside.Server, beside.Manager
 	if result.Paths[Etcd] == "" {
 		set, err := f.use(ctx, result.Server.series(), []string{Etcd, Kubectl})
 		if err != nil {
@@ -100,6 +89,31 @@ func (f *Fetcher) Resolve(ctx context.Context, request Request) (Result, error) 
 		result.Paths[Etcd], result.Paths[Kubectl] = set.Path(Etcd), cmp.Or(result.Paths[Kubectl], set.Path(Kubectl))
 	}
 	return result, nil
+}
+
+// ResolveBeside finds or fetches the controller manager for a kube-apiserver.
+func (f *Fetcher) ResolveBeside(ctx context.Context, request Request, server string) (Result, error) {
+	result := Result{Paths: map[string]string{APIServer: server}}
+	// Each probe costs a process start, so they run side by side.
+	probing, cancel := WithPatience(ctx, request.StartTimeout)
+	defer cancel()
+	manager := f.lookFor(probing, request, ControllerManager, server)
+	if !request.NoManager {
+		go manager.version()    //nolint:errcheck // The result is read below.
+		defer manager.version() //nolint:errcheck // It only waits.
+	}
+	var err error
+	if result.Server, err = probe(probing, APIServer, server); err != nil {
+		return Result{}, fmt.Errorf("cannot run %s: %w", APIServer, err)
+	}
+	if !request.NoManager {
+		result.Paths[ControllerManager], result.Manager, err = f.settle(ctx, manager, result.Server, server)
+	}
+	return result, err
+}
+
+func misnamed(err error, origin string) error {
+	return fmt.Errorf("%w; correct %s, or unset it to have kcmenv fetch the binaries", err, origin)
 }
 
 func supported(server Version) error {
@@ -126,14 +140,22 @@ func (f *Fetcher) inDownloadStore(request Request, fetch func() error) error {
 	return fetch()
 }
 
-func (f *Fetcher) useRequested(ctx context.Context, request Request, withManager bool) (Set, error) {
+func (f *Fetcher) selectorOf(request Request) (Selector, error) {
 	text, origin := request.Version, "DownloadBinaryAssetsVersion"
 	if text == "" {
 		text, origin = f.getenv("ENVTEST_K8S_VERSION"), "ENVTEST_K8S_VERSION"
 	}
 	selector, err := ParseSelector(text)
 	if err != nil {
-		return Set{}, fmt.Errorf("%s: %w", origin, err)
+		return Selector{}, fmt.Errorf("%s: %w", origin, err)
+	}
+	return selector, nil
+}
+
+func (f *Fetcher) useRequested(ctx context.Context, request Request, withManager bool) (Set, error) {
+	selector, err := f.selectorOf(request)
+	if err != nil {
+		return Set{}, err
 	}
 	if !withManager {
 		return f.use(ctx, selector, envtestNames())
@@ -168,12 +190,13 @@ var presetFields = map[string]string{
 	ControllerManager: "ControllerManager.Path",
 }
 
-// named returns the path that a setting gives this one binary, and that setting.
+// named returns the path that a setting gives this one binary, and that setting. Here and in
+// locate, a stand-in gives way to the real binary, or two collectors would run side by side.
 func (f *Fetcher) named(r Request, name string) (path, origin string) {
-	if path := r.Paths[name]; path != "" {
+	if path := seeThrough(r.Paths[name]); path != "" {
 		return path, presetFields[name]
 	}
-	if path := f.getenv(assetVariable(name)); path != "" {
+	if path := seeThrough(f.getenv(assetVariable(name))); path != "" {
 		return path, assetVariable(name)
 	}
 	return "", ""
@@ -188,13 +211,13 @@ func (f *Fetcher) locate(r Request, name string) (path, origin string) {
 	if path, origin := f.named(r, name); origin != "" {
 		return path, origin
 	}
-	if dir := f.getenv("KUBEBUILDER_ASSETS"); dir != "" {
-		return filepath.Join(dir, name), "KUBEBUILDER_ASSETS"
+	dir := legacyAssets
+	if named := f.getenv("KUBEBUILDER_ASSETS"); named != "" {
+		dir, origin = named, "KUBEBUILDER_ASSETS"
+	} else if r.AssetsDirectory != "" {
+		dir, origin = r.AssetsDirectory, "BinaryAssetsDirectory"
 	}
-	if r.AssetsDirectory != "" {
-		return filepath.Join(r.AssetsDirectory, name), "BinaryAssetsDirectory"
-	}
-	return filepath.Join(legacyAssets, name), ""
+	return seeThrough(filepath.Join(dir, name)), origin
 }
 
 func runnable(name, path string) error {

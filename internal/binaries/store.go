@@ -64,6 +64,9 @@ func defaultStore(root string) Store {
 // and those whose place there is taken by a folder that cannot be changed.
 func (s Store) spare() string { return filepath.Join(s.work, "spare") }
 
+// standIns holds the folders that "use --inject" prints.
+func (s Store) standIns() string { return filepath.Join(s.work, "inject") }
+
 func (s Store) staging() string { return filepath.Join(s.work, "staging") }
 
 // shelves returns the folders that hold version folders, in order of preference.
@@ -233,7 +236,7 @@ func moveInto(staged, dir string) error {
 
 // remove takes a release's folders out in one step each, so that no half of one remains.
 func (t *transaction) remove(release Release) error {
-	for _, shelf := range t.store.shelves() {
+	for _, shelf := range append(t.store.shelves(), t.store.standIns()) {
 		trash, err := t.stage()
 		if err != nil {
 			return err

@@ -22,6 +22,14 @@ type Baseline struct {
 	// Objects of the kinds that could not be listed are told apart by their age.
 	unlisted sets.Set[kube.Kind]
 	taken    time.Time
+	// launched is set in a LaunchersBaseline.
+	launched bool
+}
+
+// LaunchersBaseline is for a cluster whose launcher installs things at a time that nothing
+// marks. It keeps what the API server made, and every CRD and webhook configuration.
+func LaunchersBaseline() Baseline {
+	return Baseline{namespaces: sets.New(systemNamespaces()...), launched: true}
 }
 
 // TakeBaseline notes every object that exists now.
@@ -65,12 +73,16 @@ func (b Baseline) keeps(o kube.Object, c Cluster) bool {
 		return true
 	case o.Kind.Name == "Event":
 		return false
+	case b.launched:
+		return o.Kind.Is(crdResource) || strings.HasSuffix(o.Kind.Name, "WebhookConfiguration") || slices.ContainsFunc(o.ManagedFields, byAPIServer)
 	}
 	// What the API server alone has written, such as its lease, it also maintains.
 	writers := slices.DeleteFunc(slices.Clone(o.ManagedFields), func(entry metav1.ManagedFieldsEntry) bool { return entry.Subresource != "" })
-	return len(writers) > 0 && !slices.ContainsFunc(writers, func(entry metav1.ManagedFieldsEntry) bool {
-		return entry.Manager != "kube-apiserver" && !strings.HasPrefix(entry.Manager, "api-priority-and-fairness")
-	})
+	return len(writers) > 0 && !slices.ContainsFunc(writers, func(entry metav1.ManagedFieldsEntry) bool { return !byAPIServer(entry) })
+}
+
+func byAPIServer(entry metav1.ManagedFieldsEntry) bool {
+	return entry.Subresource == "" && (entry.Manager == "kube-apiserver" || strings.HasPrefix(entry.Manager, "api-priority-and-fairness"))
 }
 
 func systemNamespaces() []string {

@@ -40,20 +40,21 @@ type Nodes interface {
 	Restore(context.Context) error
 }
 
-func (c Cluster) note(actor, verb string, o kube.Object, reason string) {
-	c.Record.Add(audit.Action{Actor: actor, Verb: verb, Resource: o.Kind.GroupResource(), Namespace: o.Namespace, Name: o.Name, Reason: reason})
+// record makes a request, and has it recorded if it took effect.
+func (c Cluster) record(ctx context.Context, action audit.Action, o kube.Object, request func(context.Context) (bool, error)) error {
+	done, err := request(audit.Announce(ctx, action))
+	if done && c.Audit == nil {
+		action.Resource, action.Namespace, action.Name = o.Kind.GroupResource(), o.Namespace, o.Name
+		c.Record.Add(action)
+	}
+	return err
 }
 
 // deleteAndNote records the deletion, unless somebody else was quicker.
 func (c Cluster) deleteAndNote(ctx context.Context, actor string, o kube.Object, options metav1.DeleteOptions, reason string) error {
-	if c.Audit != nil {
-		defer c.Audit.Expect(o.Kind.GroupResource(), o.Namespace, o.Name)()
-	}
-	deleted, err := c.Client.DeleteFirst(ctx, o, options)
-	if deleted {
-		c.note(actor, audit.Deleted, o, reason)
-	}
-	return err
+	return c.record(ctx, audit.Action{Actor: actor, Verb: audit.Deleted, Reason: reason}, o, func(ctx context.Context) (bool, error) {
+		return c.Client.DeleteFirst(ctx, o, options)
+	})
 }
 
 // A Finisher completes deletions in the background.

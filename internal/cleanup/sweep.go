@@ -88,11 +88,10 @@ func (s *sweep) pass(ctx context.Context, finishPods bool) (bool, error) {
 		return false, nil
 	}
 	namespace.Spec.Finalizers = slices.DeleteFunc(namespace.Spec.Finalizers, func(name corev1.FinalizerName) bool { return name == corev1.FinalizerKubernetes })
-	if _, err := s.Client.CoreV1().Namespaces().Finalize(ctx, namespace, metav1.UpdateOptions{}); err != nil {
-		return false, err
-	}
-	s.note(sweeper, audit.FinalizerRemoved, s.namespace, audit.NamespaceEmpty)
-	return true, nil
+	return true, s.record(ctx, audit.Action{Actor: sweeper, Verb: audit.FinalizerRemoved, Reason: audit.NamespaceEmpty}, s.namespace, func(ctx context.Context) (bool, error) {
+		_, err := s.Client.CoreV1().Namespaces().Finalize(ctx, namespace, metav1.UpdateOptions{})
+		return err == nil, err
+	})
 }
 
 func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods bool) error {

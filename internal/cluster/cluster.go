@@ -3,6 +3,7 @@
 package cluster
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -14,6 +15,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
+	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/config"
@@ -34,9 +36,10 @@ const (
 	searchPatience = 2 * time.Second
 )
 
-// A Cluster is a started Environment, or a ControllerManager that runs alone.
+// A Cluster is a started Environment, a ControllerManager that runs alone, or what the command works on.
 type Cluster struct {
 	config config.Config
+	// plane is nil under Inject.
 	plane  *plane.Plane
 	logger *logging.Logger
 	record *audit.Record
@@ -44,6 +47,8 @@ type Cluster struct {
 	namespaces report.Namespaces
 	// cleanups are run by Stop, the last first.
 	cleanups []func() error
+	// started is closed once the controllers work.
+	started chan struct{}
 
 	// The steps of Start set these.
 	paths           map[string]string
@@ -54,6 +59,8 @@ type Cluster struct {
 	client          *kube.Client
 	scheme          *runtime.Scheme
 	reporter        *report.Reporter
+	// guest is nil unless another kcmenv process runs the cluster.
+	guest *attach.Guest
 	// These two are nil without nodes.
 	simulator *nodes.Simulator
 	scheduler *nodes.Scheduler
@@ -67,25 +74,45 @@ type Cluster struct {
 	explained []explain.Explained
 }
 
+func newCluster(cfg config.Config, p *plane.Plane) *Cluster {
+	c := &Cluster{config: cfg, plane: p, logger: cmp.Or(cfg.Logger, logging.New()), started: make(chan struct{})}
+	c.record = audit.NewRecord(c.logger)
+	c.record.Listener = cfg.Listener
+	return c
+}
+
 // Start starts the parts of a cluster that cfg.Host calls for. If it fails, nothing is left running.
 func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, error) {
-	c := &Cluster{config: cfg, plane: p, logger: logging.New()}
-	c.record = audit.NewRecord(c.logger)
-	steps := map[config.Host][]func(context.Context) error{
-		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.startNodes, c.install, c.startOwnControllers, c.awaitScheduler, c.startFinisher},
-		config.Existing: {c.readManifests, c.makeGuard, c.attach, c.connect, c.meetExisting, c.install},
-		config.Alone:    {c.makeGuard, c.attach, c.connect, c.startAlone},
+	c := newCluster(cfg, p)
+	steps := map[config.Host][]step{
+		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.startNodes, c.install, c.startOwnControllers, c.awaitScheduler, c.startFinisher, c.offer},
+		config.Existing: {c.readManifests, c.makeGuard, c.attach, c.connect, c.findHost, c.joinHost, c.meetExisting, c.install, c.takeGuestsBaseline},
+		config.Alone:    {c.makeGuard, c.attach, c.connect, c.findHost, c.startAlone},
+		config.Visited:  {c.makeGuard, c.attach, c.connect, c.learnVersion, c.findHost, c.joinHost},
 	}
-	for _, step := range steps[cfg.Host] {
-		if err := step(ctx); err != nil || ctx.Err() != nil {
-			if ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
-				err = errors.Join(ctx.Err(), err)
-			}
-			return nil, errors.Join(err, c.Stop())
-		}
+	if err := take(ctx, steps[cfg.Host]...); err != nil {
+		return nil, errors.Join(err, c.Stop())
 	}
 	c.reporter = &report.Reporter{Cluster: c.explainer(), Record: c.record, Guard: c.guard, Logger: c.logger, Namespaces: &c.namespaces}
+	if c.guest != nil {
+		c.reporter.Others = c.guest.OtherNamespaces
+	}
+	close(c.started)
 	return c, nil
+}
+
+type step func(context.Context) error
+
+// take takes the steps in turn, until one fails or ctx ends.
+func take(ctx context.Context, steps ...step) error {
+	for _, step := range steps {
+		if err := step(ctx); ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
+			return errors.Join(ctx.Err(), err)
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // Stop undoes as much as Start had done. Every step runs, whatever fails.
@@ -118,11 +145,15 @@ func (c *Cluster) makeGuard(context.Context) (err error) {
 	return nil
 }
 
-func (c *Cluster) startPlane(ctx context.Context) (err error) {
-	c.server, err = c.plane.Start(ctx, plane.Options{
+func (c *Cluster) planeOptions() plane.Options {
+	return plane.Options{
 		Config: c.config, Paths: c.paths, Signer: c.chosen.selection.Has(controllers.CSRSigning),
 		Guard: c.guard, Record: c.record, Logger: c.logger,
-	})
+	}
+}
+
+func (c *Cluster) startPlane(ctx context.Context) (err error) {
+	c.server, err = c.plane.Start(ctx, c.planeOptions())
 	c.onStop(c.plane.Stop)
 	if c.server.Audit != nil {
 		c.onStop(c.server.Audit.Close)
@@ -167,7 +198,7 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 	c.onStop(neverFails(c.client.Close))
 	if c.server.Audit != nil {
 		c.server.Audit.FindOwnersWith(c.findOwner)
-	} else if c.config.Host == config.Alone {
+	} else if c.config.Host == config.Alone || c.config.Host == config.Visited {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
@@ -186,6 +217,9 @@ func (c *Cluster) findOwner(owner metav1.OwnerReference) (kube.Object, error) {
 
 func (c *Cluster) install(ctx context.Context) error {
 	c.onStop(c.plane.Uninstall)
+	if c.guest != nil {
+		c.onStop(c.removeWebhooks)
+	}
 	err := c.plane.Install(ctx, c.guard)
 	c.scheme = c.plane.Fields().Scheme
 	return err
@@ -198,7 +232,7 @@ func (c *Cluster) startOwnControllers(ctx context.Context) error {
 		// The caller's flags may have them make accounts or a lease, which belong in the baseline.
 		group.SetLimit(1)
 	}
-	group.Go(func() error { return c.runControllers(ctx, c.config, c.chosen, c.plane.Facts()) })
+	group.Go(func() error { return c.startChosenControllers(ctx) })
 	group.Go(func() (err error) {
 		c.baseline, err = cleanup.TakeBaseline(ctx, c.client)
 		return err
@@ -223,11 +257,20 @@ func (c *Cluster) startFinisher(context.Context) error {
 }
 
 func (c *Cluster) explainer() explain.Cluster {
-	return explain.Cluster{
+	explainer := explain.Cluster{
 		Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Collector: c.server.CollectorUser, Manager: c.server.ManagerUser,
-		Audit: c.server.Audit, Existing: c.Existing(), Fast: c.config.FastNamespaceDeletion, Nodes: c.config.HasNodes(),
+		Audit: c.server.Audit, Existing: c.Foreign(), Fast: c.config.FastNamespaceDeletion, Nodes: c.config.HasNodes(),
 	}
+	if c.guest != nil {
+		explainer.Fast, explainer.Nodes = c.guest.FastNamespaceDeletion, c.guest.Nodes > 0
+	}
+	return explainer
 }
 
-// Existing reports whether something else started the cluster and its controllers.
-func (c *Cluster) Existing() bool { return c.config.Host == config.Existing }
+// Existing reports whether something else started the cluster and its controllers, so that it outlives Stop.
+func (c *Cluster) Existing() bool {
+	return c.config.Host == config.Existing || c.config.Host == config.Visited
+}
+
+// Foreign reports whether an existing cluster is not the command's either. Nothing is ever forced there.
+func (c *Cluster) Foreign() bool { return c.Existing() && c.guest == nil }

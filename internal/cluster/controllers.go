@@ -4,11 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"strings"
 
 	"golang.org/x/sync/errgroup"
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
@@ -22,6 +24,8 @@ type choice struct {
 	binary    string
 	version   binaries.Version
 	selection controllers.Selection
+	// available are the controllers that the binary has, if it was asked.
+	available []string
 }
 
 // running is the controllers as they run now. manager is nil if none do.
@@ -42,7 +46,13 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	found, err := fetcher.Resolve(ctx, request)
+	fetcher.Status = binaries.PlainStatus{Out: c.logger.Stderr()}
+	var found binaries.Result
+	if c.config.Host == config.Injected {
+		found, err = fetcher.ResolveBeside(ctx, request, c.paths[binaries.APIServer])
+	} else {
+		found, err = fetcher.Resolve(ctx, request)
+	}
 	if c.paths, c.chosen.version = found.Paths, found.Server; err != nil {
 		return err
 	}
@@ -66,22 +76,30 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 // choose asks the binary which controllers it has, unless every version has those that are wanted.
 func (c *Cluster) choose(ctx context.Context, cfg config.Config, binary string, version binaries.Version) (choice, error) {
 	selection, err := controllers.Select(controllers.KnownCatalog().WithNodes(c.config.HasNodes()), cfg.Lists...)
+	var catalog controllers.Catalog
 	if err != nil || !selection.WithinBasic() {
-		var catalog controllers.Catalog
 		if catalog, err = kcm.ReadCatalog(ctx, binary, cfg.StartTimeout); err == nil {
 			selection, err = controllers.Select(catalog.WithNodes(c.config.HasNodes()), cfg.Lists...)
 		}
 	}
-	return choice{binary: binary, version: version, selection: selection}, err
+	return choice{binary: binary, version: version, selection: selection, available: catalog.Names()}, err
 }
 
 func (c *Cluster) meetExisting(ctx context.Context) error {
+	if c.guest != nil {
+		c.warnAsGuest()
+		return nil
+	}
 	if c.config.FastNamespaceDeletion || c.config.FinishPodDeletion {
 		c.logger.Info("FastNamespaceDeletion and FinishPodDeletion do not apply to an existing cluster")
 	}
 	if c.config.Nodes > 0 {
 		c.logger.Warn(errors.New("its own nodes run its pods; for simulated ones, start it with \"kcmenv up --nodes N\""), "Nodes and KCM_NODES do nothing on an existing cluster")
 	}
+	return c.learnVersion(ctx)
+}
+
+func (c *Cluster) learnVersion(ctx context.Context) error {
 	version, facts, err := c.askServer(ctx)
 	c.running.podsFirst = flags.PodsFirst(version, facts, c.config.Manager.Args)
 	return err
@@ -95,14 +113,21 @@ func (c *Cluster) askServer(ctx context.Context) (version string, facts flags.Se
 	if err != nil {
 		return "", facts, fmt.Errorf("reach the API server at %s: %w; start it first", c.server.Admin.Host, err)
 	}
-	facts = c.plane.Facts()
+	facts = c.server.Facts()
 	if len(facts.EmulatedVersion) == 0 && info.EmulationMinor != "" && info.EmulationMinor != strings.TrimSuffix(info.Minor, "+") {
 		facts.EmulatedVersion = []string{info.EmulationMajor + "." + info.EmulationMinor}
 	}
 	return info.GitVersion, facts, nil
 }
 
-func (c *Cluster) startAlone(ctx context.Context) error { return c.StartControllers(ctx, c.config) }
+func (c *Cluster) startAlone(ctx context.Context) error {
+	c.warnAlone()
+	return c.StartControllers(ctx, c.config)
+}
+
+func (c *Cluster) startChosenControllers(ctx context.Context) error {
+	return c.runControllers(ctx, c.config, c.chosen, c.server.Facts())
+}
 
 // StartControllers starts cfg's controllers beside an API server that is already running.
 func (c *Cluster) StartControllers(ctx context.Context, cfg config.Config) error {
@@ -125,6 +150,10 @@ func (c *Cluster) StartControllers(ctx context.Context, cfg config.Config) error
 	chosen, err := c.choose(ctx, cfg, binary, version)
 	if err != nil {
 		return err
+	}
+	// Two of one controller would work against each other.
+	if c.guest != nil {
+		chosen.selection = chosen.selection.Without(c.guest.Controllers)
 	}
 	return c.runControllers(ctx, cfg, chosen, facts)
 }
@@ -165,6 +194,17 @@ func (c *Cluster) now() running {
 	return c.running
 }
 
+// Collector returns what pauses and resumes the garbage collector, or nil if no controllers run.
+func (c *Cluster) Collector() attach.Collector {
+	manager := c.Manager()
+	if c.guest != nil && (manager == nil || slices.Contains(c.guest.Controllers, controllers.GarbageCollector)) {
+		return c.guest
+	} else if manager != nil {
+		return manager
+	}
+	return nil
+}
+
 // Manager returns the running controllers, or nil.
 func (c *Cluster) Manager() *kcm.Manager { return c.now().manager }
 
@@ -181,12 +221,16 @@ func (c *Cluster) Serves(cfg *rest.Config) bool {
 func (c *Cluster) podsFirst() bool { return c.now().podsFirst }
 
 func (c *Cluster) status(controller string) controllers.Status {
-	if c.Existing() {
+	if c.guest != nil {
+		return c.guest.Status(controller)
+	} else if c.Existing() {
 		return controllers.Status{State: controllers.Working}
 	} else if controller == binaries.Scheduler && c.scheduler != nil {
 		return c.scheduler.Status()
 	} else if manager := c.Manager(); manager != nil {
 		return manager.Status(controller)
+	} else if c.config.Host == config.Injected && c.chosen.selection.Has(controller) {
+		return controllers.Status{State: controllers.Starting}
 	}
 	return controllers.Status{Controller: controller, State: controllers.Off}
 }

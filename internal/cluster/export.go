@@ -28,7 +28,7 @@ func (c *Cluster) ExportLogs(dir string) error {
 	}
 	c.syncRecord()
 	files := map[string]string{}
-	if !c.Existing() {
+	if !c.Foreign() {
 		files["actions.log"] = joinLines(c.record.Lines())
 	}
 	for _, log := range c.guard.Logs() {
@@ -54,7 +54,7 @@ func (c *Cluster) ExportLogs(dir string) error {
 // terminating keeps to what the caller has asked about where the rest belongs to other
 // people. It does not explain such an object again, which could take listing every kind.
 func (c *Cluster) terminating(ctx context.Context) (string, error) {
-	if !c.Existing() {
+	if !c.Foreign() {
 		return c.explainer().Terminating(ctx, []string{metav1.NamespaceAll}, nil)
 	}
 	c.mu.Lock()
@@ -72,7 +72,7 @@ func joinLines(lines []string) string {
 
 // exportArtifacts only warns, because CI sets ARTIFACTS for every job, and a suite that passes must not fail over it.
 func (c *Cluster) exportArtifacts() {
-	if c.config.Artifacts == "" || c.guard == nil || c.config.Host == config.Alone {
+	if c.config.Artifacts == "" || c.guard == nil || c.config.Host == config.Alone || c.config.Host == config.Visited {
 		return
 	}
 	// The guarded folder's name is unique among the environments that run now.

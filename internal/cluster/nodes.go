@@ -8,6 +8,7 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
@@ -22,7 +23,7 @@ func (c *Cluster) startNodes(ctx context.Context) (err error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
 	defer cancel()
-	facts := c.plane.Facts()
+	facts := c.server.Facts()
 	if c.simulator, err = nodes.Start(ctx, c.client, c.config.Nodes, facts.IPFamilies()); err != nil {
 		return fmt.Errorf("simulate the nodes: %w", err)
 	}
@@ -44,15 +45,19 @@ func (c *Cluster) awaitScheduler(ctx context.Context) error {
 	return c.scheduler.AwaitStart(ctx, c.config.StartTimeout)
 }
 
-// steerable returns why nothing can be steered, or nil.
-func (c *Cluster) steerable() error {
+// simulated returns the simulated nodes, or why there are none.
+func (c *Cluster) simulated() (attach.Nodes, error) {
 	switch {
+	case c.guest != nil && c.guest.Nodes > 0:
+		return c.guest, nil
+	case c.guest != nil:
+		return nil, errors.New("the attached cluster has no simulated nodes; " + startItWith(c.guest.Verb, "--nodes 3"))
 	case c.Existing():
-		return errors.New("kcmenv does not simulate the nodes of an existing cluster; unset UseExistingCluster and USE_EXISTING_CLUSTER, and set Nodes or KCM_NODES")
+		return nil, errors.New("kcmenv does not simulate the nodes of an existing cluster; unset UseExistingCluster and USE_EXISTING_CLUSTER, and set Nodes or KCM_NODES")
 	case c.simulator == nil:
-		return errors.New("the cluster has no simulated nodes; set Nodes or KCM_NODES, such as to 3, before Start")
+		return nil, errors.New("the cluster has no simulated nodes; set Nodes or KCM_NODES, such as to 3, before Start")
 	default:
-		return nil
+		return c.simulator, nil
 	}
 }
 
@@ -60,7 +65,8 @@ func (c *Cluster) steerable() error {
 func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text string) error {
 	began := time.Now()
 	state, err := kubelet.ParseState(text)
-	if err := errors.Join(err, c.steerable()); err != nil {
+	simulated, lacking := c.simulated()
+	if err := errors.Join(err, lacking); err != nil {
 		return fmt.Errorf("set the state of pods: %w", err)
 	}
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
@@ -69,7 +75,7 @@ func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text st
 	if err != nil {
 		return fmt.Errorf("set the state of pods: %w", err)
 	}
-	err = c.simulator.SetPodState(ctx, targets[0], state)
+	err = simulated.SetPodState(ctx, targets[0], state)
 	if late := (nodes.LateError{}); errors.As(err, &late) {
 		return c.explainer().Late(ctx, fmt.Sprintf("%s has not reached the state %s", targets[0], state), began, late.Objects)
 	} else if err != nil {
@@ -82,9 +88,9 @@ func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text st
 func (c *Cluster) SetNodeReady(ctx context.Context, name string, ready bool) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	err := c.steerable()
+	simulated, err := c.simulated()
 	if err == nil {
-		err = c.simulator.SetNodeReady(ctx, name, ready)
+		err = simulated.SetNodeReady(ctx, name, ready)
 	}
 	if errors.As(err, &nodes.LateError{}) {
 		err = fmt.Errorf("%w: %w", err, ctx.Err())

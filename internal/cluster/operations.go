@@ -63,7 +63,7 @@ func (c *Cluster) waited(err error) error {
 	if c.server.Audit != nil {
 		c.server.Audit.CatchUp()
 	}
-	if stuck := (explain.StuckError{}); errors.As(err, &stuck) && c.Existing() {
+	if stuck := (explain.StuckError{}); errors.As(err, &stuck) && c.Foreign() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		c.explained = append(c.explained, stuck.Explained...)
@@ -73,8 +73,10 @@ func (c *Cluster) waited(err error) error {
 
 // Reset removes what was created since Start.
 func (c *Cluster) Reset(ctx context.Context) error {
-	if c.Existing() {
+	if c.Foreign() {
 		return errors.New("refusing to reset an existing cluster, which holds what others created; give each test its own kcmtest.Namespace")
+	} else if c.guest != nil {
+		return c.guest.Reset(ctx)
 	}
 	return c.finisher.Reset(ctx, c.baseline)
 }
@@ -82,7 +84,7 @@ func (c *Cluster) Reset(ctx context.Context) error {
 // Denials returns what RBAC has refused.
 func (c *Cluster) Denials() ([]audit.Denial, error) {
 	switch {
-	case c.Existing():
+	case c.Foreign():
 		return nil, errors.New("denials cannot be observed on an existing cluster, whose audit log kcmenv does not have")
 	case c.server.Audit == nil:
 		return nil, errors.New("denials cannot be observed, because the API server's audit flags are set; remove them, or read that audit log")
@@ -106,7 +108,7 @@ func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedNam
 // runs reports whether a controller that sets things up is at work. On an
 // existing cluster, the only sign is what it has set up before.
 func (c *Cluster) runs(ctx context.Context, controller string) bool {
-	if !c.Existing() {
+	if !c.Foreign() {
 		return c.status(controller).Runs()
 	}
 	if controller == controllers.ClusterRoleAggregation {
@@ -123,7 +125,11 @@ func (c *Cluster) runs(ctx context.Context, controller string) bool {
 
 // CreateNamespace creates a namespace with a generated name.
 func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.Namespace, error) {
-	return c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
+	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
+	if err == nil && c.guest != nil {
+		err = c.guest.ClaimNamespace(namespace.Name)
+	}
+	return namespace, err
 }
 
 // AwaitNamespace waits for what the controllers put into a new namespace.
@@ -137,7 +143,11 @@ func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespa
 	if err := c.client.Delete(ctx, o, metav1.DeleteOptions{}); err != nil {
 		return err
 	}
-	if !c.Existing() {
+	if c.guest != nil {
+		if err := c.guest.Sweep(o); err != nil {
+			return err
+		}
+	} else if !c.Foreign() {
 		c.finisher.Sweep(o, true)
 	}
 	return c.WaitForDeletion(ctx, namespace)

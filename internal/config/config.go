@@ -12,9 +12,11 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
 // A Host says which parts of a cluster kcmenv runs.
@@ -27,12 +29,16 @@ const (
 	Existing
 	// Alone is somebody else's API server, beside which kcmenv runs the controllers.
 	Alone
+	// Injected is an API server that kcmenv runs for another launcher, which also has its etcd.
+	Injected
+	// Visited is a cluster that the shell asks about. Nothing is installed there.
+	Visited
 )
 
-// Fields are the settings of an Environment, or of a ControllerManager by itself.
+// Fields are the settings of an Environment, of a ControllerManager by itself, or of the command.
 type Fields struct {
-	// ManagerOnly is set for the latter.
-	ManagerOnly               bool
+	// Host is what the caller is. UseExistingCluster may turn Own or Alone into Existing.
+	Host                      Host
 	UseExistingCluster        *bool
 	StartTimeout, StopTimeout time.Duration
 	AttachOutput              bool
@@ -60,25 +66,29 @@ type Extras struct {
 	KubeContext string
 	// Artifacts is where Stop exports the logs. ARTIFACTS overrides it.
 	Artifacts string
+	// Verb is the command's verb that starts the cluster. Only then may other processes attach to it.
+	Verb string
+	// Logger replaces controller-runtime's, and Listener is told of what is recorded.
+	Logger   *logging.Logger
+	Listener audit.Listener
 }
 
 // A Config is Fields with the variables laid over them.
 type Config struct {
 	Fields
 	Variables
-	Host Host
 	// Lists choose the controllers, each on top of the one before.
 	Lists []controllers.List
+	// KeepCluster lets a stand-in outlive its launcher.
+	KeepCluster bool
 }
 
 // Read reads the variables, with envtest's precedence for its own.
 func Read(fields Fields) (Config, error) {
 	v := ReadVariables()
 	c := Config{Fields: fields, Variables: v}
-	if v.UsesExisting(fields.UseExistingCluster) {
+	if (c.Host == Own || c.Host == Alone) && v.UsesExisting(fields.UseExistingCluster) {
 		c.Host = Existing
-	} else if fields.ManagerOnly {
-		c.Host = Alone
 	}
 	c.Lists = []controllers.List{
 		{Origin: "ControllerManager.Controllers", Text: strings.Join(fields.Manager.Controllers, ",")},
@@ -88,7 +98,7 @@ func Read(fields Fields) (Config, error) {
 	c.Artifacts = cmp.Or(v.Getenv("ARTIFACTS"), fields.Artifacts)
 	c.AttachOutput = fields.AttachOutput || v.Getenv("KUBEBUILDER_ATTACH_CONTROL_PLANE_OUTPUT") == "true"
 
-	var errs [5]error
+	var errs [6]error
 	c.FastNamespaceDeletion, errs[0] = v.boolean("KCM_FAST_NAMESPACE_DELETION", fields.FastNamespaceDeletion)
 	c.FinishPodDeletion, errs[1] = v.boolean("KCM_FINISH_POD_DELETION", fields.FinishPodDeletion)
 	c.StartTimeout, errs[2] = v.timeout("KUBEBUILDER_CONTROLPLANE_START_TIMEOUT", fields.StartTimeout)
@@ -96,12 +106,16 @@ func Read(fields Fields) (Config, error) {
 		c.StopTimeout, errs[3] = v.timeout("KUBEBUILDER_CONTROLPLANE_STOP_TIMEOUT", fields.StopTimeout)
 	}
 	c.Nodes, errs[4] = v.NodeCount("Nodes", fields.Nodes)
+	if c.Host == Injected {
+		c.Lists[0].Origin = "--controllers"
+		c.KeepCluster, errs[5] = v.boolean("KCM_KEEP_CLUSTER", false)
+	}
 	c.Binaries.StartTimeout = c.StartTimeout
 	return c, errors.Join(errs[:]...)
 }
 
-// HasNodes reports whether nodes are simulated, which they are only on a cluster that kcmenv runs whole.
-func (c Config) HasNodes() bool { return c.Nodes > 0 && c.Host == Own }
+// HasNodes reports whether nodes are simulated, which they are only if kcmenv runs the API server.
+func (c Config) HasNodes() bool { return c.Nodes > 0 && (c.Host == Own || c.Host == Injected) }
 
 // Output returns where a process's two streams go, given the caller's writers.
 func (c Config) Output(out, err io.Writer) (io.Writer, io.Writer) {

@@ -3,6 +3,7 @@ package controllers
 import (
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 	"strings"
 	"unicode"
@@ -143,6 +144,13 @@ func (s Selection) Named(name string) bool { return s.named[name] }
 // supported version has, so that there is no need to ask the binary.
 func (s Selection) WithinBasic() bool {
 	return sets.New(Basic()...).HasAll(s.Names()...)
+}
+
+// Without returns the selection less some controllers.
+func (s Selection) Without(names []string) Selection {
+	named := maps.Clone(s.named)
+	maps.DeleteFunc(named, func(name string, _ bool) bool { return slices.Contains(names, name) })
+	return Selection{named: named}
 }
 
 // Split divides the selection between the garbage collector's process and the

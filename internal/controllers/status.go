@@ -3,6 +3,8 @@ package controllers
 import (
 	"fmt"
 	"strings"
+
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 )
 
 // A State is what a controller is doing.
@@ -42,7 +44,7 @@ func (s Status) String() string {
 	case Starting:
 		return "is restarting, as it does after a new CRD or an outage of the API server"
 	case Paused:
-		return "is paused; call ResumeGC"
+		return "is paused; " + cure.ResumeGC
 	case Stalled:
 		return "is stalled: " + cause
 	case Dead:

@@ -28,6 +28,9 @@ func (e *explainer) refuses(ctx context.Context, actor kube.Identity, o kube.Obj
 
 // mayProbe keeps dry runs away from other people's objects, whose webhooks would see them.
 func (e *explainer) mayProbe(o kube.Object) bool {
+	if e.MayProbe != nil && !e.MayProbe(o) {
+		return false
+	}
 	return !e.Existing || o.UID == e.subject.UID || e.subject.Kind.Is("namespaces") && o.Namespace == e.subject.Name
 }
 

@@ -18,11 +18,10 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
-
-const addNodes = "set Nodes or KCM_NODES"
 
 // cause adds to a verdict what the rest of the cluster has to do with it.
 func (d *diagnosis) cause(ctx context.Context, s subject, v verdict) string {
@@ -54,7 +53,7 @@ func (d *diagnosis) idleController(preset string, names ...string) string {
 	for _, name := range names {
 		switch status := d.Status(name); {
 		case status.State == controllers.Off && !d.Nodes:
-			return fmt.Sprintf("its controller is off, so %s, or write its status, or add +%s to KCM_CONTROLLERS", addNodes, preset)
+			return fmt.Sprintf("its controller is off, so %s, or write its status, or add +%s to KCM_CONTROLLERS", cure.AddNodes, preset)
 		case !status.Works():
 			return name + " " + status.String()
 		}
@@ -87,7 +86,7 @@ func (d *diagnosis) workloadCause(ctx context.Context, s subject) string {
 	case short:
 		return d.lastWarning(ctx, s)
 	case running && d.Nodes:
-		return "its pods run until they are told to exit; call SetPodState with PodExited(0)"
+		return "its pods run until they are told to exit; " + cure.ExitPods
 	default:
 		return ""
 	}
@@ -104,7 +103,7 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 	case claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimBound:
 		return withDetail(fmt.Sprintf("it waits for the PersistentVolume %q", claim.Spec.VolumeName), d.lastWarning(ctx, s))
 	case name == "" && !d.Nodes && !d.Existing:
-		return "it has no StorageClass, and no volume matches it; " + addNodes + " for a default class"
+		return "it has no StorageClass, and no volume matches it; " + cure.AddNodes + " for a default class"
 	case name == "":
 		return "it has no StorageClass, and no volume matches it"
 	case apierrors.IsNotFound(err):
@@ -114,7 +113,7 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 	case !d.Existing && class.Provisioner != kubelet.Provisioner:
 		return fmt.Sprintf("its StorageClass %q has the provisioner %s, and only %s is simulated", name, class.Provisioner, kubelet.Provisioner)
 	case !d.Existing && !d.Nodes:
-		return "nothing provisions volumes; " + addNodes
+		return "nothing provisions volumes; " + cure.AddNodes
 	case ptr.Deref(class.VolumeBindingMode, "") == storagev1.VolumeBindingWaitForFirstConsumer && claim.Annotations["volume.kubernetes.io/selected-node"] == "":
 		return fmt.Sprintf("its StorageClass %q binds only once a pod that uses the claim is scheduled", name)
 	default:
@@ -136,11 +135,11 @@ func (d *diagnosis) serviceCause(ctx context.Context, s subject) string {
 	case unaddressed && service.Spec.LoadBalancerClass != nil:
 		return fmt.Sprintf("is the controller of its loadBalancerClass %q running?", *service.Spec.LoadBalancerClass)
 	case unaddressed && !d.Nodes && !d.Existing:
-		return addNodes + ", or write its status"
+		return cure.AddNodes + ", or write its status"
 	case unaddressed:
 		return d.lastWarning(ctx, s)
 	case d.Status(controllers.EndpointSlice).State == controllers.Off && !d.Nodes:
-		return "the EndpointSlice controller is off; " + addNodes
+		return "the EndpointSlice controller is off; " + cure.AddNodes
 	case !d.Status(controllers.EndpointSlice).Works():
 		return controllers.EndpointSlice + " " + d.Status(controllers.EndpointSlice).String()
 	case len(d.selectedPods(ctx, service)) == 0:

@@ -37,8 +37,10 @@ type Cluster struct {
 	Collector, Manager kube.Identity
 	// Audit is nil unless the audit log is ours.
 	Audit *audit.Log
-	// Existing is set for a cluster that something else started.
+	// Existing is set for a cluster that kcmenv did not start.
 	Existing bool
+	// MayProbe, if it is set, narrows down the objects that dry runs are made on.
+	MayProbe func(kube.Object) bool
 	// Fast is set if FastNamespaceDeletion is on.
 	Fast bool
 	// Nodes is set if the cluster has simulated nodes.

@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -63,7 +64,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 	case e.Fast:
 		e.say(o, "waits for writes that began before its deletion; is an admission webhook slow?")
 	default:
-		e.say(o, waits+"; FastNamespaceDeletion removes that delay")
+		e.say(o, waits+"; "+cure.FastNamespaces)
 	}
 }
 

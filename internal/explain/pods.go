@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
@@ -34,7 +35,7 @@ func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 	} else if d.Existing || d.Nodes {
 		return withDetail(", and not Ready", d.lastWarning(ctx, s))
 	}
-	return ", and not Ready, because there is no scheduler and no kubelet; " + addNodes + ", or write its status with Status().Update"
+	return ", and not Ready, because there is no scheduler and no kubelet; " + cure.AddNodes + ", or " + cure.WriteStatus
 }
 
 func (d *diagnosis) schedulerCause(pod *corev1.Pod) string {
@@ -70,11 +71,11 @@ func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 	}
 	held := "held in the state " + string(wish.State)
 	if wish.Inherited {
-		return fmt.Sprintf("%s by its namespace's annotation %s; call SetPodState on the namespace with PodReady", held, kubelet.StateAnnotation)
+		return fmt.Sprintf("%s by its namespace's annotation %s; %s", held, kubelet.StateAnnotation, cure.FreeNamespace)
 	} else if wish.Own {
 		held += " by its annotation " + kubelet.StateAnnotation
 	}
-	return held + "; call SetPodState with PodReady"
+	return held + "; " + cure.FreePod
 }
 
 // containerCause leaves out a container that only waits for its turn.
@@ -108,12 +109,11 @@ func (e *explainer) explainPod(ctx context.Context, o kube.Object) {
 	case err != nil || pod.Spec.NodeName == "" || ptr.Deref(pod.DeletionGracePeriodSeconds, 1) == 0:
 	case e.refusesDelete(ctx, kube.Identity{}, o):
 	case e.Existing:
-		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet has confirmed its deletion; "+
-			"FinishPodDeletion does not apply to an existing cluster", pod.Spec.NodeName))
+		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet has confirmed its deletion; %s", pod.Spec.NodeName, cure.NotForced))
 	case e.Nodes:
 		cause := cmp.Or(e.diagnosis.heldCause(ctx, pod), e.diagnosis.lastWarning(ctx, subject{Object: o}), "it has not got to it yet")
 		e.say(o, "no kubelet has confirmed its deletion: "+cause+", or delete it with a grace period of 0")
 	default:
-		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet will confirm its deletion; set FinishPodDeletion", pod.Spec.NodeName))
+		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet will confirm its deletion; %s", pod.Spec.NodeName, cure.FinishPods))
 	}
 }

@@ -57,6 +57,7 @@ func NewClient(config *rest.Config) (*Client, error) {
 
 	config.Wrap(readAhead)
 	config.Wrap(impersonate)
+	config.Wrap(overrideUserAgent)
 
 	var err error
 	if c.http, err = rest.HTTPClientFor(config); err != nil {
@@ -129,6 +130,23 @@ func impersonate(next http.RoundTripper) http.RoundTripper {
 	return RoundTripperFunc(func(r *http.Request) (*http.Response, error) {
 		if user, _ := r.Context().Value(identityKey{}).(Identity); user.UserName != "" {
 			return transport.NewImpersonatingRoundTripper(user, next).RoundTrip(r)
+		}
+		return next.RoundTrip(r)
+	})
+}
+
+type userAgentKey struct{}
+
+// WithUserAgent returns a context under which a Client's requests have another user agent.
+func WithUserAgent(ctx context.Context, agent string) context.Context {
+	return context.WithValue(ctx, userAgentKey{}, agent)
+}
+
+func overrideUserAgent(next http.RoundTripper) http.RoundTripper {
+	return RoundTripperFunc(func(r *http.Request) (*http.Response, error) {
+		if agent, set := r.Context().Value(userAgentKey{}).(string); set {
+			r = r.Clone(r.Context())
+			r.Header.Set("User-Agent", agent)
 		}
 		return next.RoundTrip(r)
 	})

@@ -5,6 +5,8 @@ import (
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
+
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 )
 
 const (
@@ -47,7 +49,7 @@ func Idle(name string, node *corev1.Node) error {
 	} else if !Simulated(node) {
 		return fmt.Errorf("its node %q is not simulated; give that Node the annotation %s=%s", name, NodeAnnotation, NodeReady)
 	} else if ready, _ := WantsReady(node); !ready {
-		return fmt.Errorf("its node %q is not ready; bring it back with SetNodeReady", name)
+		return fmt.Errorf("its node %q is not ready; %s", name, cure.BringBackNode)
 	}
 	return nil
 }

@@ -17,8 +17,10 @@ import (
 type Logger struct {
 	to     logr.Logger
 	stderr io.Writer
-	broken sync.Once
-	warned sync.Map
+	// oneDestination is set if both of those show in the same place.
+	oneDestination bool
+	broken         sync.Once
+	warned         sync.Map
 
 	mu     sync.Mutex
 	errors []loggedError
@@ -34,6 +36,9 @@ func New() *Logger { return To(logf.Log.WithName("kcmenv"), os.Stderr) }
 
 // To returns a Logger that writes to the given destinations.
 func To(logger logr.Logger, stderr io.Writer) *Logger { return &Logger{to: logger, stderr: stderr} }
+
+// Stderr returns where messages for a person go.
+func (l *Logger) Stderr() io.Writer { return l.stderr }
 
 // Info logs a message. The details are keys and values in turn.
 func (l *Logger) Info(message string, details ...string) {
@@ -71,7 +76,9 @@ func (l *Logger) Warn(reason error, message string) {
 	if _, repeated := l.warned.LoadOrStore(message, true); repeated {
 		return
 	}
-	l.Info(message, "reason", reason.Error())
+	if !l.oneDestination {
+		l.Info(message, "reason", reason.Error())
+	}
 	fmt.Fprintf(l.stderr, "kcmenv: %s: %v\n", message, reason)
 }
 

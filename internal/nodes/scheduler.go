@@ -16,6 +16,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -108,8 +109,7 @@ func (s *Scheduler) AwaitStart(ctx context.Context, timeout time.Duration) error
 	defer cancel()
 	err := s.supervisor.AwaitReady(patient)
 	if err != nil && ctx.Err() == nil && patient.Err() != nil {
-		return fmt.Errorf("kube-scheduler is not ready after %s; raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine%s",
-			timeout, process.Excerpt(s.command.Log.Text()))
+		return fmt.Errorf("kube-scheduler is not ready after %s; %s%s", timeout, cure.RaiseTimeout, process.Excerpt(s.command.Log.Text()))
 	}
 	s.started.Store(err == nil)
 	return err

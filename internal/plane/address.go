@@ -11,6 +11,7 @@ import (
 	utilnet "k8s.io/apimachinery/pkg/util/net"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/ledger"
 )
 
@@ -71,7 +72,7 @@ func (p *Plane) settleAddresses() error {
 	} else if server.Port != "" || server.SecurePort != 0 {
 		server.Address = address.String()
 	}
-	p.settleAdvertisedAddress()
+	p.supply(given.Configured, advertising(given, cmp.Or(server.Address, loopback)))
 	return nil
 }
 
@@ -95,12 +96,11 @@ func tryListening(hostPort string) (port int, err error) {
 	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
 }
 
-// settleAdvertisedAddress steps in only where the API server would exit: when it
-// finds no address to advertise, or none in the family of its Service range.
-func (p *Plane) settleAdvertisedAddress() {
-	given := p.serverFlags()
+// advertising returns flags only where the API server would exit: when it finds
+// no address to advertise, or none in the family of its Service range.
+func advertising(given flags.Given, defaultBind string) map[string]string {
 	if given.Decided("advertise-address") {
-		return
+		return nil
 	}
 	primaryRange, _, _ := strings.Cut(given.Value("service-cluster-ip-range"), ",")
 	wantsIPv6, fallback := strings.Contains(primaryRange, ":"), net.ParseIP(loopback)
@@ -115,18 +115,18 @@ func (p *Plane) settleAdvertisedAddress() {
 	}
 	bind := net.ParseIP(given.Value("bind-address"))
 	if bind == nil {
-		bind = net.ParseIP(cmp.Or(p.server().Address, loopback))
+		bind = net.ParseIP(defaultBind)
 	}
 	if usable(bind) != nil {
-		return
+		return nil
 	}
 	if ip := usable(fallback); ip != nil {
-		p.supply(given.Configured, map[string]string{"advertise-address": ip.String()})
-		return
+		return map[string]string{"advertise-address": ip.String()}
 	}
-	p.supply(given.Configured, map[string]string{"advertise-address": fallback.String()})
+	added := map[string]string{"advertise-address": fallback.String()}
 	// Endpoints cannot hold a loopback address, and newer versions refuse to try.
 	if !given.Decided("endpoint-reconciler-type") {
-		p.supply(given.Configured, map[string]string{"endpoint-reconciler-type": "none"})
+		added["endpoint-reconciler-type"] = "none"
 	}
+	return added
 }

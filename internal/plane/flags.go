@@ -2,15 +2,11 @@ package plane
 
 import (
 	"cmp"
-	"os"
 	"path/filepath"
-	"strings"
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/ledger"
 )
 
@@ -44,44 +40,15 @@ func (p *Plane) supply(args *envtest.Arguments, values map[string]string) {
 	}
 }
 
-// enableAudit returns nil if the caller has configured auditing.
-func (p *Plane) enableAudit(o Options) (*audit.Log, error) {
-	if p.serverFlags().Decided(flags.AuditFlags()...) {
-		o.Logger.Info("the API server's audit flags are set, so the controllers' actions and RBAC denials go unrecorded")
-		return nil, nil
-	}
-	policy, log := filepath.Join(o.Guard.Dir(), "audit-policy.yaml"), filepath.Join(o.Guard.Dir(), "audit.jsonl")
-	if err := os.WriteFile(policy, audit.Policy(), 0o600); err != nil {
-		return nil, err
-	}
-	p.supply(p.server().Configure(), flags.Audit(policy, log))
-	return audit.NewLog(log, o.Record)
-}
-
-// collectorGroups are those of a real cluster, where RBAC grants the collector its role.
-func (p *Plane) collectorGroups() []string {
-	groups := kube.ServiceAccountGroups("kube-system")
-	modes := strings.Join(p.server().Configure().Get("authorization-mode").Get([]string{"RBAC"}), ",")
-	if !strings.Contains(modes, "RBAC") {
-		groups = append(groups, kube.AdminGroup)
-	}
-	return groups
-}
-
-// Facts returns what the API server's flags say now, or nothing if it is not ours.
-func (p *Plane) Facts() flags.ServerFacts {
+func (p *Plane) facts() flags.ServerFacts {
 	if len(p.parts) == 0 {
 		return flags.ServerFacts{}
 	}
-	given := p.serverFlags()
-	facts := flags.ServerFacts{
-		FeatureGates:      given.Values("feature-gates"),
-		EmulatedVersion:   given.Values("emulated-version"),
-		ServiceRanges:     given.Value("service-cluster-ip-range"),
-		ServiceAccountKey: cmp.Or(given.Value("service-account-signing-key-file"), filepath.Join(p.server().CertDir, "sa-signer.key")),
-	}
+	var ca *authority
 	if p.signer != nil {
-		facts.SigningCert, facts.SigningKey = p.signer.certFile, p.signer.keyFile
+		ca = p.signer.authority
 	}
+	facts := factsOf(p.serverFlags(), ca)
+	facts.ServiceAccountKey = cmp.Or(facts.ServiceAccountKey, filepath.Join(p.server().CertDir, "sa-signer.key"))
 	return facts
 }

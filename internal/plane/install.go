@@ -80,7 +80,7 @@ func (p *Plane) Install(ctx context.Context, guard *process.Guard) (err error) {
 	env.CRDInstallOptions.Scheme, env.CRDInstallOptions.WebhookOptions = cmp.Or(env.CRDInstallOptions.Scheme, env.Scheme), *hooks
 	options := env.CRDInstallOptions
 	options.Paths, options.CRDs = nil, append(slices.Clip(options.CRDs), p.crdsInFiles...)
-	if len(p.parts) > 0 {
+	if len(p.parts) > 0 || p.adopted {
 		options.PollInterval = cmp.Or(options.PollInterval, crdPoll)
 	}
 	var installed []*apiextensionsv1.CustomResourceDefinition
@@ -94,17 +94,6 @@ func (p *Plane) Install(ctx context.Context, guard *process.Guard) (err error) {
 		return fmt.Errorf("install the webhooks: %w", cmp.Or(context.Cause(ctx), err))
 	}
 	return nil
-}
-
-// SetCleanUp takes the present value of CleanUpAfterUse, which is the one that counts in envtest.
-func (p *Plane) SetCleanUp(cleanUp bool) { p.env.CRDInstallOptions.CleanUpAfterUse = cleanUp }
-
-// Uninstall removes the CRDs that Install was given, if CleanUpAfterUse asks for that.
-func (p *Plane) Uninstall() error {
-	if !p.env.CRDInstallOptions.CleanUpAfterUse {
-		return nil
-	}
-	return envtest.UninstallCRDs(p.env.Config, envtest.CRDInstallOptions{CRDs: p.installed})
 }
 
 // obeying returns a config whose requests end with ctx, since envtest's functions take none.

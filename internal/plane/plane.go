@@ -1,5 +1,6 @@
-// Package plane runs etcd and the API server, or attaches to one that is already
-// there, and installs CRDs and webhooks. It alone changes envtest's structs.
+// Package plane runs etcd and the API server, through envtest or from another launcher's
+// command line, or attaches to one that is already there. It installs CRDs and webhooks.
+// It alone changes envtest's structs.
 package plane
 
 import (
@@ -33,20 +34,8 @@ type Plane struct {
 	// parts is etcd and the API server, and is empty unless Start has run.
 	parts  []*part
 	signer *signer
-}
-
-// A Server is an API server, whoever started it, and the users that kcmenv has there.
-type Server struct {
-	// Admin is the caller's config, and Own is the one for kcmenv's requests.
-	Admin, Own *rest.Config
-	// Collector and Manager are for the two controller-manager processes.
-	Collector, Manager *rest.Config
-	// Scheduler is nil unless there are simulated nodes.
-	Scheduler *rest.Config
-	// CollectorUser and ManagerUser are who those act as. They are empty unless the server is ours.
-	CollectorUser, ManagerUser kube.Identity
-	// Audit is nil unless the audit log is ours.
-	Audit *audit.Log
+	// adopted is set for an attached cluster of kcmenv's.
+	adopted bool
 }
 
 // New returns a Plane for the caller's fields. If they were used before, previous
@@ -96,7 +85,18 @@ func (p *Plane) Attach(kubeContext string) (_ Server, err error) {
 	if len(p.env.KubeConfig) == 0 {
 		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": admin}, "envtest")
 	}
-	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin}, err
+	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin, Facts: p.facts}, err
+}
+
+// Adopt is for an attached cluster that another kcmenv process hosts. It returns the
+// administrator's config, which now explains failed requests if there is an audit log.
+func (p *Plane) Adopt(log *audit.Log) *rest.Config {
+	if p.adopted = true; log != nil {
+		// The caller's own config must not keep a wrapper that lasts only until Stop.
+		p.env.Config = rest.CopyConfig(p.env.Config)
+		p.env.Config.Wrap(log.Explaining)
+	}
+	return p.env.Config
 }
 
 // Halted reports whether the test has stopped both processes through envtest's own methods.

@@ -16,6 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/ledger"
@@ -42,26 +43,19 @@ type Options struct {
 // and the Server's audit log closed.
 func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	p.fill(o)
-	if s.Audit, err = p.enableAudit(o); err != nil {
+	var auditFlags map[string]string
+	if s.Audit, auditFlags, err = enableAudit(o, p.serverFlags()); err != nil {
 		return s, err
 	}
+	p.supply(p.server().Configure(), auditFlags)
 	if err := p.prepare(o, s.Audit); err != nil {
 		return s, err
 	}
 	if err := p.launch(ctx, o); err != nil {
 		return s, err
 	}
-	s.CollectorUser = kube.Identity{UserName: kube.CollectorUser, Groups: p.collectorGroups()}
-	s.ManagerUser = kube.Identity{UserName: kube.ManagerUser, Groups: []string{kube.AdminGroup}}
-	var errs [5]error
-	s.Admin, errs[0] = p.user("admin", kube.AdminGroup)
-	s.Own, errs[1] = p.user(kube.OwnUser, kube.AdminGroup)
-	s.Collector, errs[2] = p.user(s.CollectorUser.UserName, s.CollectorUser.Groups...)
-	s.Manager, errs[3] = p.user(s.ManagerUser.UserName, s.ManagerUser.Groups...)
-	if o.Config.HasNodes() {
-		s.Scheduler, errs[4] = p.user(kube.SchedulerUser, kube.AdminGroup)
-	}
-	if err := cmp.Or(errs[:]...); err != nil {
+	s.Facts = p.facts
+	if err := s.addUsers(p.server().Configure().Get("authorization-mode").Get([]string{"RBAC"}), o.Config.HasNodes(), p.user); err != nil {
 		return s, err
 	}
 	if s.Audit != nil {
@@ -93,10 +87,7 @@ func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 	serverPart := &part{Options: o, owner: reflect.ValueOf(server), stop: server.Stop, out: &server.Out, err: &server.Err}
 	// Data in a folder of the caller's must survive, so only then is etcd given time to stop.
 	etcdPart.wrap.Graceful = etcd.DataDir != "" || p.etcdFlags().Decided("data-dir", "wal-dir", "config-file")
-	// At Go's default, collecting its own garbage takes about a tenth of the API server's start.
-	if o.Config.Getenv("GOGC") == "" {
-		serverPart.wrap.Env = []string{"GOGC=200"}
-	}
+	serverPart.wrap.Env = serverEnv(o)
 	if o.Signer {
 		if p.signer, err = newSigner(server, o.Guard.Dir()); err != nil {
 			return err
@@ -172,8 +163,7 @@ func (p *Plane) abandonAttempt(err error) error {
 			// The API server is launched only once etcd is ready, so the last launch is the one to judge.
 			explained = fmt.Errorf("start the control plane: %w", err)
 			if timeout := part.Config.StartTimeout; time.Since(l.began) >= timeout {
-				explained = fmt.Errorf("%s is not ready after %s; raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine%s",
-					part.log.Name(), timeout, process.Excerpt(part.log.Text()))
+				explained = fmt.Errorf("%s is not ready after %s; %s%s", part.log.Name(), timeout, cure.RaiseTimeout, process.Excerpt(part.log.Text()))
 			} else if l.wrapper == nil {
 				explained = fmt.Errorf("%w; %s logged%s", explained, part.log.Name(), process.Excerpt(part.log.Text()))
 			}

@@ -5,10 +5,14 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"sync"
 )
 
-const maxLogRead = 32 << 20
+const (
+	maxLogRead = 32 << 20
+	logSuffix  = ".log"
+)
 
 // A Log is the output of one program, over all its runs. It is a file, not a
 // pipe, so that the program keeps running while a debugger pauses this process.
@@ -25,13 +29,25 @@ func (g *Guard) Log(name string) (*Log, error) {
 	if i := slices.IndexFunc(g.logs, func(log *Log) bool { return log.name == name }); i >= 0 {
 		return g.logs[i], nil
 	}
-	file, err := os.OpenFile(filepath.Join(g.dir, name+".log"), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
+	file, err := os.OpenFile(filepath.Join(g.dir, name+logSuffix), os.O_RDWR|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	log := &Log{name: name, file: file, teeMu: &g.teeMu}
 	g.logs = append(g.logs, log)
 	return log, nil
+}
+
+// ReadLog adds the log of another process's Guard to this one's.
+func (g *Guard) ReadLog(path string) error {
+	file, err := os.Open(path)
+	if err != nil {
+		return err
+	}
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.logs = append(g.logs, &Log{name: strings.TrimSuffix(filepath.Base(path), logSuffix), file: file})
+	return nil
 }
 
 // Logs returns the logs made so far.
@@ -43,6 +59,9 @@ func (g *Guard) Logs() []*Log {
 
 // Name returns the program's name.
 func (l *Log) Name() string { return l.name }
+
+// Path returns the log's file.
+func (l *Log) Path() string { return l.file.Name() }
 
 // Text returns the log, or the last 32 MiB of a longer one.
 func (l *Log) Text() string { return l.From(0) }

@@ -6,6 +6,7 @@ import (
 	"io"
 	"os/exec"
 	"strings"
+	"syscall"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -101,19 +102,32 @@ func (g *Guard) RunWith(ctx context.Context, c Command, tasks ...func(context.Co
 
 // WaitOrKill returns an ExitError if the process exits by itself. If ctx ends
 // first, it kills the process and its children, waits for that, and returns nil.
-func (p *Process) WaitOrKill(ctx context.Context) error {
+func (p *Process) WaitOrKill(ctx context.Context) error { return p.WaitOrTerminate(ctx, 0) }
+
+// WaitOrTerminate is WaitOrKill that first sends SIGTERM, and gives the process some time to obey.
+func (p *Process) WaitOrTerminate(ctx context.Context, patience time.Duration) error {
 	select {
 	case <-p.done:
 	case <-ctx.Done():
 	}
 	select {
 	case <-p.done:
-		return ExitError{Signaled: !p.cmd.ProcessState.Exited(), name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.From(p.offset))}
+		return ExitError{
+			Signaled: !p.cmd.ProcessState.Exited(), Code: p.cmd.ProcessState.ExitCode(),
+			name: p.log.name, status: p.cmd.ProcessState.String(), excerpt: Excerpt(p.log.From(p.offset)),
+		}
 	default:
-		killGroup(p.cmd.Process.Pid)
-		<-p.done
-		return nil
 	}
+	if patience > 0 && p.cmd.Process.Signal(syscall.SIGTERM) == nil {
+		select {
+		case <-p.done:
+			return nil
+		case <-time.After(patience):
+		}
+	}
+	killGroup(p.cmd.Process.Pid)
+	<-p.done
+	return nil
 }
 
 // AwaitLog gives ready the lines that the process has logged since the last call, until it accepts them.
@@ -142,6 +156,8 @@ func (p *Process) newLines() string {
 type ExitError struct {
 	// Signaled is set if a signal ended it.
 	Signaled bool
+	// Code is the exit status of a Process that was not signalled.
+	Code int
 
 	name, status, excerpt string
 }

@@ -24,23 +24,23 @@ import (
 const stuckLines = 6
 
 // sections returns what the report could say, with the likeliest cause of a failure first.
-func (w Window) sections(ctx context.Context) []section {
+func (w Window) sections(ctx context.Context) []Section {
 	objects, unreadable := w.testsObjects(ctx)
 	stuck := w.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), stuckLines)
 	unready := w.Unready(ctx, objects)
 	w.syncRecord()
 	record := w.recorded()
-	return []section{
-		{title: "What broke in the cluster", entries: append(w.failures(len(unreadable) > 0), unreadable...)},
-		{title: "Habits that a real garbage collector breaks", entries: record.habits},
-		{title: "What RBAC refused", entries: w.denials(ctx, stuck)},
-		{title: "Why requests got NotFound", entries: record.missed},
-		{title: "What is stuck", entries: stuck, whole: true},
-		{title: "What is not ready", entries: append(unready, record.pending...)},
-		{title: "Requests that lost a race with the garbage collector", entries: record.races},
-		{title: "Warning Events", entries: w.warnings(ctx)},
-		{title: "What the controllers deleted", entries: record.deleted},
-		{title: "Errors in the processes' logs", entries: w.loggedErrors(objects)},
+	return []Section{
+		{Title: "What broke in the cluster", Entries: append(w.failures(len(unreadable) > 0), unreadable...)},
+		{Title: HabitsTitle, Entries: record.habits},
+		{Title: "What RBAC refused", Entries: w.denials(ctx, stuck)},
+		{Title: "Why requests got NotFound", Entries: record.missed},
+		{Title: "What is stuck", Entries: stuck, Whole: true},
+		{Title: "What is not ready", Entries: append(unready, record.pending...)},
+		{Title: RacesTitle, Entries: record.races},
+		{Title: "Warning Events", Entries: w.warnings(ctx)},
+		{Title: DeletedTitle, Entries: record.deleted},
+		{Title: "Errors in the processes' logs", Entries: w.loggedErrors(objects)},
 	}
 }
 
@@ -114,7 +114,7 @@ func (w Window) coversDenial(denial audit.Denial) bool {
 	}
 	home, _, _ := strings.Cut(strings.TrimPrefix(denial.User, "system:serviceaccount:"), ":")
 	used, known := w.Namespaces.usedBy(home, w.test)
-	return used || !known
+	return used || !known && !slices.Contains(w.others, home)
 }
 
 func (w Window) warnings(ctx context.Context) (entries []string) {

@@ -3,6 +3,7 @@ package report
 
 import (
 	"context"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -26,6 +27,8 @@ type Reporter struct {
 	Guard      *process.Guard
 	Logger     *logging.Logger
 	Namespaces *Namespaces
+	// Others returns the namespaces of tests in other processes. It may be nil.
+	Others func() []string
 
 	mu      sync.Mutex
 	printed []printed
@@ -41,6 +44,8 @@ type Window struct {
 	// version is the cluster's resource version at that time, or zero if that is unknown.
 	version uint64
 	logs    map[*process.Log]int64
+	// others is what Others returned when the report began.
+	others []string
 }
 
 // Open begins a window on everything but the namespaces of other tests.
@@ -94,7 +99,7 @@ func (w Window) covers(namespace string) bool {
 	}
 	used, known := w.Namespaces.usedBy(namespace, w.test)
 	// The rest of an existing cluster belongs to other people.
-	return used || !known && !w.Existing
+	return used || !known && !w.Existing && !slices.Contains(w.others, namespace)
 }
 
 // scopes returns the namespaces to list, or "" for the whole cluster.

@@ -16,12 +16,28 @@ const (
 	linesPerSection = 7
 )
 
-type section struct {
-	title string
+// The titles that the command's report has too.
+const (
+	HabitsTitle  = "Habits that a real garbage collector breaks"
+	RacesTitle   = "Requests that lost a race with the garbage collector"
+	DeletedTitle = "What the controllers deleted"
+)
+
+// A Section is a part of a report.
+type Section struct {
+	Title string
 	// An entry may have several lines.
-	entries []string
-	// whole is set if the entries must not be cut short, because the cause is at their end.
-	whole bool
+	Entries []string
+	// Whole is set if the entries must not be cut short, because the cause is at their end.
+	Whole bool
+}
+
+// Lines returns the sections that have entries, shortened to fit on a screen.
+func Lines(sections []Section) (lines []string) {
+	for _, s := range sections {
+		lines = append(lines, s.lines(min(linesPerSection, maxLines-len(lines)))...)
+	}
+	return lines
 }
 
 // printed is the entries of one report.
@@ -34,20 +50,22 @@ type printed struct {
 // Report returns what happened in the window, or "" if there is nothing that the test
 // has not been told. current is the test that it is printed for.
 func (w Window) Report(ctx context.Context, current Test) string {
+	if w.Others != nil {
+		w.others = w.Others()
+	}
 	sections, told := w.sections(ctx), w.told(current)
 	now := printed{test: current, at: time.Now(), entries: sets.New[string]()}
-	var lines []string
-	for _, s := range sections {
+	for i, s := range sections {
 		var fresh []string
-		for _, entry := range s.entries {
+		for _, entry := range s.Entries {
 			if !told.Has(entry) && !now.entries.Has(entry) {
 				fresh = append(fresh, entry)
 				now.entries.Insert(entry)
 			}
 		}
-		s.entries = fresh
-		lines = append(lines, s.lines(min(linesPerSection, maxLines-len(lines)))...)
+		sections[i].Entries = fresh
 	}
+	lines := Lines(sections)
 	if len(lines) == 0 {
 		return ""
 	}
@@ -61,12 +79,12 @@ func (w Window) Report(ctx context.Context, current Test) string {
 }
 
 // lines gives at least one entry, and then as many as there is room for.
-func (s section) lines(room int) (lines []string) {
-	for i, entry := range s.entries {
+func (s Section) lines(room int) (lines []string) {
+	for i, entry := range s.Entries {
 		if i == 0 {
-			lines = []string{s.title + ":"}
-		} else if len(lines)+strings.Count(entry, "\n")+1 >= room && !s.whole {
-			return append(lines, fmt.Sprintf("  and %d more", len(s.entries)-i))
+			lines = []string{s.Title + ":"}
+		} else if len(lines)+strings.Count(entry, "\n")+1 >= room && !s.Whole {
+			return append(lines, fmt.Sprintf("  and %d more", len(s.Entries)-i))
 		}
 		for line := range strings.SplitSeq(entry, "\n") {
 			lines = append(lines, "  "+line)

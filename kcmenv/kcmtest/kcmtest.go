@@ -133,7 +133,7 @@ func testOf(t T) report.Test {
 
 func limit(t T, c *cluster.Cluster) (context.Context, context.CancelFunc) {
 	timeout := ownTimeout
-	if c.Existing() {
+	if c.Foreign() {
 		timeout = existingTimeout
 	}
 	if timed, ok := t.(interface{ Deadline() (time.Time, bool) }); ok {

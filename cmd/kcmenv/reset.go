@@ -1,0 +1,32 @@
+package main
+
+import (
+	"fmt"
+
+	"github.com/spf13/cobra"
+)
+
+func resetCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "reset",
+		Short: "Take a cluster of kcmenv's back to how it started",
+		Long: `Remove everything that has been created on the cluster of KUBECONFIG since "kcmenv up"
+started it, and strip finalizers where that is needed. A cluster that the kcmenv
+command did not start for this user is refused.`,
+		Example: `  KUBECONFIG=dev.kubeconfig kcmenv reset`,
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			return visit(cmd, func(v visited) error {
+				if v.Foreign() {
+					return fmt.Errorf("refusing to reset the cluster at %s, which the kcmenv command did not start for this user; "+
+						"set KUBECONFIG to the file of a running \"kcmenv up\"", v.server)
+				}
+				if err := v.Reset(cmd.Context()); err != nil {
+					return err
+				}
+				fmt.Fprintf(cmd.ErrOrStderr(), "kcmenv: the cluster at %s is as it was when it started\n", v.server)
+				return nil
+			})
+		},
+	}
+}

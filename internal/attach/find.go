@@ -1,0 +1,77 @@
+package attach
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/rest"
+	"k8s.io/client-go/tools/clientcmd"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/socket"
+)
+
+// Find returns the host of the cluster that config leads to, or nil if it has none. client
+// acts as config's user. The host's errors go to logger, and the Guest must be closed.
+//
+// A matching port only nominates a host. As proof, both must see the same default namespace,
+// and the server at config's address must have the host's certificate and accept its user.
+func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger *logging.Logger) *Guest {
+	for _, path := range socket.Find(Port(config)) {
+		g := newGuest(path)
+		err := g.prove(ctx, config, client)
+		if err == nil {
+			err = g.openSession(logger)
+		}
+		if err == nil {
+			return g
+		} else if errors.Is(err, errOtherRelease) {
+			logger.Warn(err, "the cluster is treated as one that kcmenv did not start")
+		}
+		g.Close()
+	}
+	return nil
+}
+
+var (
+	errOtherCluster = errors.New("the host has another cluster")
+	errOtherRelease = errors.New("another release of kcmenv runs it; use the same release for the command and the library")
+)
+
+func (g *Guest) prove(ctx context.Context, config *rest.Config, client *kube.Client) (err error) {
+	if g.Description, err = describe.call(ctx, g, nothing{}); err != nil {
+		return err
+	} else if uid, err := ClusterUID(ctx, client); err != nil || uid != g.UID {
+		return errors.Join(errOtherCluster, err)
+	} else if g.Protocol != protocol {
+		return errOtherRelease
+	}
+	if g.Own, err = clientcmd.RESTConfigFromKubeConfig(g.Kubeconfig); err != nil {
+		return err
+	}
+	// The caller may reach the server under another name than the one in its certificate.
+	if server, _, err := rest.DefaultServerUrlFor(g.Own); err == nil && g.Own.ServerName == "" {
+		g.Own.ServerName = server.Hostname()
+	}
+	g.Own.Host = config.Host
+	own, err := kube.NewClient(g.Own)
+	if err != nil {
+		return err
+	}
+	defer own.Close()
+	_, err = ClusterUID(ctx, own)
+	return err
+}
+
+// ClusterUID returns what identifies a cluster in a Description.
+func ClusterUID(ctx context.Context, client *kube.Client) (types.UID, error) {
+	namespace, exists, err := client.Get(ctx, kube.NamespaceKind(), "", metav1.NamespaceDefault, "")
+	if err == nil && !exists {
+		err = fmt.Errorf("there is no namespace %q", metav1.NamespaceDefault)
+	}
+	return namespace.UID, err
+}

@@ -1,0 +1,93 @@
+package explain
+
+import (
+	"context"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// Why says what an object waits for, when nobody has said whether it should go or become ready.
+func (c Cluster) Why(ctx context.Context, o kube.Object) string {
+	if o.Terminating() {
+		asked := o.DeletionTimestamp.Time
+		if o.DeletionGracePeriodSeconds != nil {
+			asked = asked.Add(-time.Duration(*o.DeletionGracePeriodSeconds) * time.Second)
+		}
+		return fmt.Sprintf("%s is still terminating after %s:\n%s", headline(o), max(time.Since(asked), 0).Round(time.Second), c.Explain(ctx, o))
+	} else if c.doomed(ctx, o) {
+		return fmt.Sprintf("%s still exists:\n%s", headline(o), c.Explain(ctx, o))
+	}
+	d := newDiagnosis(c)
+	s, v, err := d.assess(ctx, o)
+	switch {
+	case err == nil && v.lack == "":
+		return headline(o) + " is ready, and is not being deleted"
+	case err == nil && v.slight && !o.Kind.IsWorkload() && len(kube.Conditions(s.content)) == 0:
+		// Its kind may have no readiness at all. What it owns may still be of interest.
+		lines := append([]string{headline(o) + " is not being deleted, and has no Ready or Available condition"}, d.linesWithClaims(ctx, d.below(ctx, s))...)
+		return strings.Join(lines, "\n  ")
+	default:
+		return strings.Join(append([]string{headline(o) + " is not ready:"}, d.chain(ctx, o)...), "\n  ")
+	}
+}
+
+// doomed reports whether an object should go along with its namespace or one of its owners.
+func (c Cluster) doomed(ctx context.Context, o kube.Object) bool {
+	if o.Namespace != "" {
+		if namespace, exists, _ := c.Client.Get(ctx, kube.NamespaceKind(), "", o.Namespace, ""); exists && namespace.Terminating() {
+			return true
+		}
+	}
+	api, err := c.Client.Discover(ctx)
+	return err == nil && slices.ContainsFunc(o.OwnerReferences, func(reference metav1.OwnerReference) bool {
+		kind, served := api.Find(schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind).GroupKind())
+		if !served || kind.Namespaced && o.Namespace == "" {
+			return true
+		}
+		owner, exists, err := c.Client.Get(ctx, kind, o.Namespace, reference.Name, reference.UID)
+		return err == nil && (!exists || owner.Terminating())
+	})
+}
+
+// Survey returns why objects are terminating, in about limit lines, and which kinds could not be
+// looked at. If withUnready is set, it also says why others are not ready. namespace is "" for all.
+func (c Cluster) Survey(ctx context.Context, namespace string, withUnready bool, limit int) (stuck, unready []string, _ error) {
+	api, err := c.Client.Discover(ctx)
+	if err != nil {
+		return nil, nil, err
+	}
+	listing := c.Client.List(ctx, api.Kinds, namespace)
+	if namespace != "" {
+		itself, exists, err := c.Client.Get(ctx, kube.NamespaceKind(), "", namespace, "")
+		if exists {
+			listing.Objects = append(listing.Objects, itself)
+		} else if err == nil {
+			return nil, nil, fmt.Errorf("there is no namespace %q", namespace)
+		}
+	}
+	// A namespace leads to its contents, so it comes before them.
+	terminating := kube.Filter(listing.Objects, kube.Object.Terminating)
+	stuck = c.ExplainAll(ctx, slices.Concat(kube.Filter(terminating, func(o kube.Object) bool { return o.Kind.Is("namespaces") }), terminating), limit)
+	refused := 0
+	for _, failed := range listing.Failed {
+		if kube.Refused(failed.Err) {
+			refused++
+		} else if !strings.Contains(strings.Join(stuck, "\n"), failed.Kind.GroupResource().String()) {
+			stuck = append(stuck, failed.Error())
+		}
+	}
+	if refused > 0 {
+		stuck = append(stuck, fmt.Sprintf("%d kinds were not looked at, because this user may not list them", refused))
+	}
+	if withUnready {
+		unready = c.Unready(ctx, listing.Objects)
+	}
+	return stuck, unready, nil
+}

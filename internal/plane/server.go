@@ -1,0 +1,89 @@
+package plane
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// A Server is an API server, whoever started it, and the users that kcmenv has there.
+type Server struct {
+	// Admin is the caller's config, and Own is the one for kcmenv's requests.
+	Admin, Own *rest.Config
+	// Collector and Manager are for the two controller-manager processes.
+	Collector, Manager *rest.Config
+	// Scheduler is nil unless there are simulated nodes.
+	Scheduler *rest.Config
+	// CollectorUser and ManagerUser are who those act as. They are empty unless the server is ours.
+	CollectorUser, ManagerUser kube.Identity
+	// Audit is nil unless the audit log is ours.
+	Audit *audit.Log
+	// Facts returns what the server's flags say now, or nothing if they are unknown.
+	Facts func() flags.ServerFacts
+}
+
+// addUsers fills in the users of a server of ours. modes is its --authorization-mode.
+func (s *Server) addUsers(modes []string, nodes bool, user func(name string, groups ...string) (*rest.Config, error)) error {
+	// These are the groups of a real cluster, where RBAC grants the collector its role.
+	s.CollectorUser = kube.Identity{UserName: kube.CollectorUser, Groups: kube.ServiceAccountGroups("kube-system")}
+	if !strings.Contains(strings.Join(modes, ","), "RBAC") {
+		s.CollectorUser.Groups = append(s.CollectorUser.Groups, kube.AdminGroup)
+	}
+	s.ManagerUser = kube.Identity{UserName: kube.ManagerUser, Groups: []string{kube.AdminGroup}}
+	var errs [5]error
+	s.Admin, errs[0] = user("admin", kube.AdminGroup)
+	s.Own, errs[1] = user(kube.OwnUser, kube.AdminGroup)
+	s.Collector, errs[2] = user(s.CollectorUser.UserName, s.CollectorUser.Groups...)
+	s.Manager, errs[3] = user(s.ManagerUser.UserName, s.ManagerUser.Groups...)
+	if nodes {
+		s.Scheduler, errs[4] = user(kube.SchedulerUser, kube.AdminGroup)
+	}
+	return cmp.Or(errs[:]...)
+}
+
+// Unrecorded says what is lost when the caller has configured auditing.
+const Unrecorded = "the API server's audit flags are set, so the controllers' actions and RBAC denials go unrecorded"
+
+// enableAudit returns our audit log and the flags for it, or neither if the caller has configured auditing.
+func enableAudit(o Options, given flags.Given) (*audit.Log, map[string]string, error) {
+	if given.Decided(flags.AuditFlags()...) {
+		o.Logger.Info(Unrecorded)
+		return nil, nil, nil
+	}
+	policy, path := filepath.Join(o.Guard.Dir(), "audit-policy.yaml"), filepath.Join(o.Guard.Dir(), "audit.jsonl")
+	if err := os.WriteFile(policy, audit.Policy(), 0o600); err != nil {
+		return nil, nil, err
+	}
+	log, err := audit.NewLog(path, o.Record)
+	return log, flags.Audit(policy, path), err
+}
+
+// serverEnv returns the variables to add for the API server. At Go's default,
+// collecting its own garbage takes about a tenth of its start.
+func serverEnv(o Options) []string {
+	if o.Config.Getenv("GOGC") == "" {
+		return []string{"GOGC=200"}
+	}
+	return nil
+}
+
+// factsOf takes a CA that the server trusts for clients, or nil.
+func factsOf(given flags.Given, ca *authority) flags.ServerFacts {
+	facts := flags.ServerFacts{
+		FeatureGates:      given.Values("feature-gates"),
+		EmulatedVersion:   given.Values("emulated-version"),
+		ServiceRanges:     given.Value("service-cluster-ip-range"),
+		ServiceAccountKey: given.Value("service-account-signing-key-file"),
+	}
+	if ca != nil {
+		facts.SigningCert, facts.SigningKey = ca.certFile, ca.keyFile
+	}
+	return facts
+}

@@ -1,0 +1,51 @@
+package standin
+
+import (
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/config"
+)
+
+// settingsFile lies beside a Session's stand-ins. Variables would also reach a suite that imports kcmenv, and override its fields.
+const settingsFile = "settings.json"
+
+// Settings are the flags of "kcmenv inject". A folder from "kcmenv use --inject" has none.
+type Settings struct {
+	Controllers, Version, Logs               string
+	Nodes                                    int
+	FastNamespaceDeletion, FinishPodDeletion bool
+	// Socket is the Session's, which fills it in.
+	Socket string
+}
+
+func (s Settings) write(dir string) error {
+	encoded, err := json.Marshal(s)
+	return errors.Join(err, os.WriteFile(filepath.Join(dir, settingsFile), encoded, 0o600))
+}
+
+func readSettings(dir string) (s Settings, _ error) {
+	encoded, err := os.ReadFile(filepath.Join(dir, settingsFile))
+	if errors.Is(err, fs.ErrNotExist) {
+		return s, nil
+	} else if err != nil {
+		return s, err
+	}
+	return s, json.Unmarshal(encoded, &s)
+}
+
+func (s Settings) fields(defaultIndexURL string) config.Fields {
+	return config.Fields{
+		Host: config.Injected, StartTimeout: startPatience,
+		Nodes: s.Nodes, FastNamespaceDeletion: s.FastNamespaceDeletion, FinishPodDeletion: s.FinishPodDeletion,
+		Binaries: binaries.Request{Download: s.Version != "", Version: s.Version}, DefaultIndexURL: defaultIndexURL,
+		Manager: config.Manager{Controllers: []string{s.Controllers}, Args: envtest.EmptyArguments()},
+		Extras:  config.Extras{Verb: "inject", Artifacts: s.Logs},
+	}
+}

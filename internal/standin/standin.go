@@ -1,0 +1,198 @@
+// Package standin gives the controllers to suites that start their own envtest. The kcmenv
+// program takes the place of etcd and kube-apiserver, and runs the real ones. A Session is
+// the other side: it arranges that for one command, and collects what the stand-ins tell it.
+package standin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/cluster"
+	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/flags"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/plane"
+	"github.com/kcmenv/envtest-kcm/internal/process"
+)
+
+const (
+	// startPatience is long, because the launcher has a limit of its own, and because
+	// its tests may be running, and restarting the collector, by the time that this one is reached.
+	startPatience = 10 * time.Minute
+	// lookPatience bounds what the look for stuck objects adds to the launcher's Stop.
+	lookPatience = 3 * time.Second
+	etcdPatience = 5 * time.Second
+	launcherPoll = 50 * time.Millisecond
+	stuckLines   = 6
+)
+
+var errOrphaned = errors.New("the launcher has ended")
+
+// A run is one launch of a stand-in.
+type run struct {
+	binaries.StandIn
+	args   []string
+	given  flags.Given
+	config config.Config
+	link   *link
+}
+
+// Run acts as a stand-in until ctx or the launcher ends. It reports its own error, and returns it only
+// for the exit status. For a call that starts no server, this process becomes the real binary.
+func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL string) error {
+	r := run{StandIn: s, args: args, given: flags.FromCommandLine(args)}
+	launcher := os.Getppid()
+	settings, err := readSettings(s.Dir)
+	r.link = dial(settings.Socket, launcher, r.probed())
+	defer r.link.close()
+	if err == nil {
+		fields := settings.fields(defaultIndexURL)
+		fields.Logger, fields.Listener = logging.Lines(r.link, false), r.link
+		r.config, err = config.Read(fields)
+	}
+	if err == nil {
+		err = r.serve(ctx, launcher)
+	}
+	// The rest would only say that the start was interrupted by it.
+	if death := (process.ExitError{}); errors.As(err, &death) {
+		err = death
+	}
+	if err != nil {
+		fmt.Fprintf(r.link, "kcmenv: %v\n", err)
+	}
+	return err
+}
+
+func (r run) probed() bool { return r.given.Asks("help", "h") }
+
+func (r run) serve(ctx context.Context, launcher int) error {
+	ctx, stop := r.lifetime(ctx, launcher)
+	defer stop()
+	if r.Name == binaries.APIServer {
+		r.link.send(message{Launched: true})
+	}
+	binary, err := r.locate(ctx)
+	// envtest asks for help before each start, with no time limit, so that is when to fetch.
+	if err == nil && r.probed() && r.Name == binaries.APIServer {
+		err = cluster.Prepare(ctx, r.config, binary)
+	}
+	switch {
+	case ctx.Err() != nil:
+		return nil
+	case err != nil:
+		return err
+	case r.probed() || r.given.Asks("version") || r.Name == binaries.Kubectl:
+		return syscall.Exec(binary, append([]string{binary}, r.args...), os.Environ())
+	case r.Name == binaries.Etcd:
+		defer r.removeAbandoned(ctx, "data-dir")
+		return r.serveEtcd(ctx, binary)
+	default:
+		defer r.removeAbandoned(ctx, "cert-dir")
+		return r.serveAPI(ctx, binary)
+	}
+}
+
+// lifetime ends with the launcher or the Session, unless the cluster is to be kept. It polls,
+// because Linux's parent-death signal comes when the launching thread ends, and macOS has none.
+func (r run) lifetime(ctx context.Context, launcher int) (context.Context, func()) {
+	ctx, end := context.WithCancelCause(ctx)
+	go func() {
+		for !r.config.KeepCluster && kube.Sleep(ctx, launcherPoll) {
+			if os.Getppid() != launcher {
+				// The API server's stand-in needs etcd for its last look.
+				if r.Name == binaries.Etcd {
+					r.link.awaitDismissal(ctx, lookPatience)
+				}
+				end(errOrphaned)
+			}
+		}
+	}()
+	go func() {
+		select {
+		case <-ctx.Done():
+		case <-r.link.dismissed:
+			if r.config.KeepCluster {
+				r.link.close()
+			} else if os.Getppid() != launcher {
+				end(errOrphaned)
+			} else {
+				end(nil)
+			}
+		}
+	}()
+	return ctx, func() { end(nil) }
+}
+
+func (r run) locate(ctx context.Context) (string, error) {
+	fetcher, err := binaries.NewFetcher(r.config.Getenv, r.config.DefaultIndexURL)
+	if err != nil {
+		return "", err
+	}
+	fetcher.Status = binaries.PlainStatus{Out: r.link}
+	request := r.config.Binaries
+	if request.NoManager, err = controllers.Preselect(r.config.HasNodes(), r.config.Lists...); err != nil {
+		return "", err
+	}
+	path, set, err := fetcher.Locate(ctx, request, r.StandIn)
+	// The suite may have a BinaryAssetsDirectory, which nothing outside it can see.
+	if err == nil && set.Dir != "" && !request.Download && r.Name == binaries.APIServer {
+		fetcher.Status.Say(fmt.Sprintf("KUBEBUILDER_ASSETS is not set, so the suite gets Kubernetes %s from the store; --k8s-version chooses another", set.Version))
+	}
+	return path, err
+}
+
+func (r run) serveAPI(ctx context.Context, binary string) error {
+	if r.given.Decided(flags.AuditFlags()...) {
+		r.link.send(message{Note: plane.Unrecorded})
+	}
+	return cluster.Inject(ctx, r.config, binary, r.args, func(c *cluster.Cluster) {
+		if !r.link.connected() {
+			return
+		}
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookPatience)
+		defer cancel()
+		// Without nodes, nearly every suite ends with workloads that are not ready. A server
+		// whose etcd has been stopped first has nothing to tell.
+		stuck, unready, _ := c.Survey(ctx, "", r.config.HasNodes(), stuckLines)
+		r.link.send(message{Stuck: stuck, Unready: unready})
+	})
+}
+
+func (r run) serveEtcd(ctx context.Context, binary string) (err error) {
+	guard, err := process.NewGuard("", "kcmenv-")
+	if err != nil {
+		return fmt.Errorf("make a temporary folder: %w; set TMPDIR to a writable one", err)
+	}
+	defer func() { err = errors.Join(err, guard.Close()) }()
+	log, err := guard.Log(binaries.Etcd)
+	if err != nil {
+		return err
+	}
+	args := r.args
+	// etcd refuses a flag whose variable is set, and several members need its usual patience.
+	if r.config.Getenv("ETCD_HEARTBEAT_INTERVAL")+r.config.Getenv("ETCD_ELECTION_TIMEOUT") == "" && !strings.Contains(r.given.Value("initial-cluster"), ",") {
+		args = flags.Append(args, flags.Etcd(r.given))
+	}
+	running, err := guard.Start(process.Command{Path: binary, Args: args, Log: log, Out: os.Stdout, Err: os.Stderr})
+	if err != nil {
+		return err
+	}
+	return running.WaitOrTerminate(ctx, etcdPatience)
+}
+
+// removeAbandoned removes a temporary folder of envtest's, which a launcher that has died no longer can.
+func (r run) removeAbandoned(ctx context.Context, flag string) {
+	dir := r.given.Value(flag)
+	if errors.Is(context.Cause(ctx), errOrphaned) && filepath.Dir(dir) == filepath.Clean(os.TempDir()) && strings.HasPrefix(filepath.Base(dir), "k8s_test_framework_") {
+		_ = os.RemoveAll(dir) // Plain envtest would leave it too.
+	}
+}
