@@ -155,7 +155,7 @@ func (m *ControllerManager) Stop() error {
 	return l.stopAlone()
 }
 
-var errNoManager = errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one")
+var errNoManager = errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one that the kcmenv command did not start")
 
 // PauseGC stops garbage collection, so that a test can look at half-deleted
 // state. The other controllers go on. On a cluster of the kcmenv command's, the

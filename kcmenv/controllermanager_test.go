@@ -166,3 +166,13 @@ func TestControllersWithAccountsOfTheirOwn(t *testing.T) {
 	c.Remove(namespace)
 	logged.AwaitLine(t, "namespace controller: deleted", "configmaps credentials/cart")
 }
+
+func TestManagerAloneWarnsOfVariablesThatItCannotHonour(t *testing.T) {
+	stock.client(t)
+	kit.Setenv(t, "KCM_CONTROLLERS=none", "KCM_NODES=1", "KCM_FAST_NAMESPACE_DELETION=true", "KCM_FINISH_POD_DELETION=true")
+	var manager kcmenv.ControllerManager
+	kit.Must(t, manager.Start(t.Context(), stock.env.Config))
+	for _, variable := range []string{"KCM_NODES", "KCM_FAST_NAMESPACE_DELETION", "KCM_FINISH_POD_DELETION"} {
+		kit.WantText(t, logged.String(), variable+" does nothing for a ControllerManager that runs alone")
+	}
+}

@@ -41,7 +41,8 @@ func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts
 // included, and strips finalizers where it must. It keeps what Start installed and
 // what the control plane maintains, but does not restore those if a test changed
 // or deleted them. The simulated nodes and the default StorageClass are restored. It
-// tries for 30 seconds if ctx has no deadline, and refuses on an existing cluster.
+// tries for 30 seconds if ctx has no deadline, and refuses on an existing cluster
+// other than one of the kcmenv command's.
 func (e *Environment) Reset(ctx context.Context) error {
 	c, err := e.running()
 	if err != nil {

@@ -64,7 +64,9 @@ type Environment struct {
 	BinaryAssetsDirectory string
 
 	// UseExistingCluster uses the cluster of Config or of the usual kubeconfig, and
-	// fetches and starts nothing. It defaults to USE_EXISTING_CLUSTER.
+	// fetches and starts nothing. It defaults to USE_EXISTING_CLUSTER. If the kcmenv
+	// command runs that cluster for the same user, the environment's methods and kcmtest work
+	// as on a cluster of its own, and Stop removes the webhooks that Start installed.
 	UseExistingCluster *bool
 
 	// ControlPlaneStartTimeout is how long each process may take to start. It

@@ -142,8 +142,8 @@ func (e *Environment) running() (c *cluster.Cluster, _ error) {
 
 // ExportLogs writes into dir each process's log, the record of what the
 // controllers deleted, and what is still terminating and why. It leaves out
-// credentials and the data of Secrets. Call it before Stop. On an existing cluster it
-// covers only what a wait has timed out on, and the namespaces from kcmtest.
+// credentials and the data of Secrets. Call it before Stop. On a cluster that kcmenv did not
+// start, it covers only what a wait has timed out on, and the namespaces from kcmtest.
 func (e *Environment) ExportLogs(dir string) error {
 	c, err := e.running()
 	if err != nil {

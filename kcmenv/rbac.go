@@ -28,8 +28,8 @@ func (e *Environment) ServiceAccountConfig(ctx context.Context, account types.Na
 
 // Denials returns each distinct request that RBAC has refused since Start, from
 // any process, oldest first. It leaves out the control plane's own, and refusals by
-// admission. It returns an error where denials cannot be observed: on an existing
-// cluster, when the API server's audit flags are set, or when a full temporary
+// admission. It returns an error where denials cannot be observed: on a cluster that kcmenv
+// did not start, when the API server's audit flags are set, or when a full temporary
 // folder has cost it part of its audit log.
 func (e *Environment) Denials() ([]Denial, error) {
 	c, err := e.running()

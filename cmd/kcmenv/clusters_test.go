@@ -24,13 +24,15 @@ func TestRun(t *testing.T) {
 	manifest, err := yaml.Marshal(crd)
 	kit.Must(t, err)
 	users := kit.WriteFile(t, filepath.Join(dir, "users-kubeconfig"), "the user's own")
-	c := kcmenvCall(t, []string{"TMPDIR=" + tmp, "KUBECONFIG=" + users, "USE_EXISTING_CLUSTER=true", "KCM_FAST_NAMESPACE_DELETION=true"},
-		"run", "--cluster", "hub", "--cluster", "east", "--controllers", "+accounts", "--nodes", "2", "--bind-address", "127.0.0.2",
+	c := kcmenvCall(t, []string{"TMPDIR=" + tmp, "KUBECONFIG=" + users, "USE_EXISTING_CLUSTER=true"},
+		"run", "--cluster", "hub", "--cluster", "east", "--controllers", "+accounts", "--nodes", "2", "--fast-namespace-deletion", "--finish-pod-deletion", "--bind-address", "127.0.0.2",
 		"--crds", kit.WriteFile(t, filepath.Join(dir, "crd.yaml"), string(manifest)), "--logs", filepath.Join(dir, "logs"), "--",
 		"sh", "-ec", `kubectl config current-context; kubectl version --client; kubectl cluster-info
 			kubectl --context east get -o name crds,serviceaccounts
 			kubectl create namespace "$(cat)"; kubectl delete namespace piped
 			kubectl --context east create deployment web --image none; kubectl --context east rollout status deployment web; kubectl get -o name nodes
+			kubectl run bound --image none --overrides '{"spec":{"nodeName":"gone"}}'; kubectl delete pod bound
+			kubectl --context east run stuck --image none --overrides '{"metadata":{"finalizers":["example.com/x"]}}'; kubectl --context east delete --wait=false pod stuck
 			ls -l "$KUBECONFIG"; exit 42`)
 	c.Stdin = strings.NewReader("piped")
 	if status := c.status(); status != 42 {
@@ -38,6 +40,10 @@ func TestRun(t *testing.T) {
 	}
 	kit.WantText(t, c.stdout.String(), "hub\n", "v"+kit.RealVersion(t), "https://127.0.0.2:", "widgets."+kit.Group, "serviceaccount/default", "successfully rolled out", "node/node-2", "-rw-------")
 	kit.WantText(t, kit.ReadFile(t, filepath.Join(dir, "logs", "hub", "actions.log")), "FastNamespaceDeletion: namespaces piped")
+	kit.WantText(t, c.stderr.String(), "left cluster east\nWhat is stuck:\n  Pod default/stuck: finalizer")
+	if strings.Contains(c.stderr.String(), "piped") {
+		t.Errorf("the record is mixed into the command's output:\n%s", &c.stderr)
+	}
 	kit.WantText(t, kit.ReadFile(t, users), "the user's own")
 	kit.Must(t, kit.Leftovers(t, tmp))
 }
@@ -67,13 +73,8 @@ func TestFailedStartLeavesItsLogs(t *testing.T) {
 
 func TestUp(t *testing.T) {
 	t.Parallel()
-	mirror, _, env := mirrored(t)
+	mirror, _, env := realRelease(t)
 	version := kit.RealVersion(t)
-	files := kit.Files{}
-	for _, name := range []string{"etcd", "kube-apiserver", "kubectl", kit.Manager} {
-		files[name] = []byte("#!/bin/sh\nexec '" + filepath.Join(kit.Assets(), name) + "' \"$@\"\n")
-	}
-	mirror.Publish(t, version, files)
 	tmp, path := t.TempDir(), filepath.Join(t.TempDir(), "new folder", "kubeconfig")
 	up := func() *call {
 		c := kcmenvCall(t, append(env, "TMPDIR="+tmp), "up", "--kubeconfig", path, "--k8s-version", version).begin()

@@ -4,12 +4,16 @@ package main
 
 import (
 	"errors"
+	"log"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
 	"strings"
 	"testing"
+
+	"github.com/go-logr/logr"
+	logf "sigs.k8s.io/controller-runtime/pkg/log"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
@@ -22,10 +26,16 @@ const asCommand = "AS_KCMENV_COMMAND"
 var beforeMain = func() {}
 
 func TestMain(m *testing.M) {
-	if os.Getenv(asCommand) != "" {
+	if len(os.Args) > 2 && os.Args[1] == asLauncher {
+		if err := launch(os.Args[2], os.Args[3:]); err != nil {
+			log.Fatal(err)
+		}
+		return
+	} else if os.Getenv(asCommand) != "" {
 		beforeMain()
 		main()
 	}
+	logf.SetLogger(logr.Discard())
 	kit.Main(m, nil)
 }
 
@@ -43,10 +53,14 @@ func newCall(t *testing.T, program string, env []string, args ...string) *call {
 	return c
 }
 
-func kcmenvCall(t *testing.T, env []string, args ...string) *call {
-	self, err := os.Executable()
+func self(t *testing.T) string {
+	path, err := os.Executable()
 	kit.Must(t, err)
-	return newCall(t, self, env, args...)
+	return path
+}
+
+func kcmenvCall(t *testing.T, env []string, args ...string) *call {
+	return newCall(t, self(t), env, args...)
 }
 
 func (c *call) begin() *call {
@@ -111,7 +125,7 @@ func wantFourBinaries(t *testing.T, dir string) {
 
 func TestHelpVersionAndCompletion(t *testing.T) {
 	t.Parallel()
-	for _, verb := range []string{"use", "list", "cleanup", "sideload", "run", "up", "controllers"} {
+	for _, verb := range []string{"use", "list", "cleanup", "sideload", "run", "up", "inject", "why", "reset", "controllers"} {
 		kit.WantText(t, kcmenvCall(t, nil, verb, "--help").succeeds(), "Examples:", "kcmenv "+verb)
 	}
 	kit.WantText(t, kcmenvCall(t, nil, "version").succeeds(), "kcmenv version: ")
@@ -141,6 +155,16 @@ func TestBadArguments(t *testing.T) {
 		"controllers --controllers +acount": `--controllers: unknown controller "acount"`,
 		"run":                               "give a command to run",
 		"run -- no-such-command":            "no-such-command",
+		"inject":                            "give a command to run",
+		"inject no-such-command":            "no-such-command",
+		"inject --nodes -1 true":            "--nodes: cannot simulate",
+		"inject --controllers gcc true":     "--controllers: unknown",
+		"use --inject --os plan9":           "leave out --os",
+		"use --inject --use-env":            "works only on the store",
+		"why pod":                           "is not KIND/NAME",
+		"why shop/pod/db":                   "is not KIND/NAME",
+		"why":                               "set KUBECONFIG",
+		"reset":                             "set KUBECONFIG",
 		"up --controllers gcc":              "--controllers: unknown",
 		"up --cluster a --cluster a":        "given twice",
 		"up --cluster a/b":                  "is unusable",

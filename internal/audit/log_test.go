@@ -45,6 +45,19 @@ func TestLogFollowsHalfWrittenLinesAndRotation(t *testing.T) {
 	kit.Must(t, os.Rename(path, path+".old"))
 	write(refusal("watch") + refusal("get"))
 	want(3)
+
+	// A process that attaches may come at the end of a line, or in the middle of one.
+	for _, cut := range []int{0, 50} {
+		write(refusal("create")[:cut])
+		log, err = NewLog(path, NewRecord(logging.To(logr.Discard(), io.Discard)))
+		kit.Must(t, err)
+		defer log.Close()
+		kit.Must(t, log.SkipPast())
+		write(refusal("create")[cut:] + refusal("delete"))
+		if want(map[int]int{0: 2, 50: 1}[cut]); log.lost {
+			t.Errorf("the rest of a line, after %d bytes, was taken for a broken event", cut)
+		}
+	}
 }
 
 func TestRecordIsBoundedForADeepCascade(t *testing.T) {

@@ -3,6 +3,7 @@ package cluster
 import (
 	"context"
 
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -19,10 +20,11 @@ func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string
 	return explainer.Why(ctx, o), nil
 }
 
-// Survey is explain's. Nobody has named these objects, so on a foreign cluster it only reads.
+// Survey is explain's. Nobody has named these objects, so on a foreign cluster it makes no dry runs.
+// Nor does it under Inject, where it comes after the suite has stopped serving its webhooks.
 func (c *Cluster) Survey(ctx context.Context, namespace string, withUnready bool, limit int) (stuck, unready []string, _ error) {
 	explainer := c.explainer()
-	if c.Foreign() {
+	if c.Foreign() || c.config.Host == config.Injected {
 		explainer.MayProbe = func(kube.Object) bool { return false }
 	}
 	if c.server.Audit != nil {

@@ -24,6 +24,8 @@ type message struct {
 	// Launched is set in an API server's first message. Folder is the launcher's, which for Go is the package's.
 	Launched bool   `json:",omitempty"`
 	Folder   string `json:",omitempty"`
+	// Failed is set if the stand-in ends with an error.
+	Failed bool `json:",omitempty"`
 	// Text is to be shown at once, and the rest only if the command fails.
 	Text           string   `json:",omitempty"`
 	Note, Action   string   `json:",omitempty"`
@@ -39,8 +41,6 @@ type habit struct {
 // A link is how a stand-in reaches a person: through its Session if it has one.
 type link struct {
 	launcher int
-	// probed is set when the launcher only reads the help text from our output.
-	probed bool
 	// dismissed is closed once the Session's command has ended.
 	dismissed chan struct{}
 
@@ -48,8 +48,8 @@ type link struct {
 	conn net.Conn
 }
 
-func dial(socket string, launcher int, probed bool) *link {
-	l := &link{launcher: launcher, probed: probed, dismissed: make(chan struct{})}
+func dial(socket string, launcher int) *link {
+	l := &link{launcher: launcher, dismissed: make(chan struct{})}
 	if socket == "" {
 		return l
 	}
@@ -112,7 +112,9 @@ func (l *link) Write(text []byte) (int, error) {
 func (l *link) show(text string) {
 	fmt.Fprint(os.Stderr, text)
 	own, _ := os.Stderr.Stat()
-	if null, _ := os.Stat(os.DevNull); !l.probed && !os.SameFile(own, null) {
+	out, _ := os.Stdout.Stat()
+	// envtest gives both streams the null device, or one pipe when it asks for help.
+	if !os.SameFile(own, out) {
 		return
 	}
 	theirs, err := os.OpenFile(fmt.Sprintf("/proc/%d/fd/2", l.launcher), os.O_WRONLY|syscall.O_NONBLOCK|syscall.O_NOCTTY, 0)

@@ -42,6 +42,7 @@ type Session struct {
 	// shown holds the first line of each text so far. envtest tries a failed start five times, in each package.
 	shown   map[string]bool
 	summary summary
+	failed  bool
 }
 
 // A caller is a stand-in that has connected.
@@ -106,7 +107,7 @@ func (s *Session) listen(c *caller) {
 			return
 		}
 		s.mu.Lock()
-		if m.Launched {
+		if s.failed = s.failed || m.Failed; m.Launched {
 			c.apiServer, folder = true, m.Folder
 		}
 		if headline, _, _ := strings.Cut(m.Text, "\n"); m.Text != "" && !s.shown[headline] {
@@ -143,8 +144,8 @@ func (s *Session) End() error {
 	return errors.Join(s.listener.Close(), s.guard.Close())
 }
 
-// Launched reports, after End, whether anything has run the API server's stand-in.
-func (s *Session) Launched() bool { return len(s.summary.folders) > 0 }
+// Launched reports, after End, whether anything has run the API server's stand-in, or has been stopped short of it by an error of ours.
+func (s *Session) Launched() bool { return len(s.summary.folders) > 0 || s.failed }
 
 // Report returns, after End, what happened in the clusters, or "" if nothing did.
 func (s *Session) Report() string { return s.summary.String() }

@@ -52,7 +52,7 @@ func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL
 	r := run{StandIn: s, args: args, given: flags.FromCommandLine(args)}
 	launcher := os.Getppid()
 	settings, err := readSettings(s.Dir)
-	r.link = dial(settings.Socket, launcher, r.probed())
+	r.link = dial(settings.Socket, launcher)
 	defer r.link.close()
 	if err == nil {
 		fields := settings.fields(defaultIndexURL)
@@ -68,6 +68,7 @@ func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL
 	}
 	if err != nil {
 		fmt.Fprintf(r.link, "kcmenv: %v\n", err)
+		r.link.send(message{Failed: true})
 	}
 	return err
 }

@@ -18,8 +18,8 @@ const maxPrefix = 57
 //
 // The cleanup deletes it as FastNamespaceDeletion and FinishPodDeletion
 // would, whether or not they are set. If it is still there after 15 seconds, the
-// test fails with the reasons. On an existing cluster nothing is forced, and the
-// limit is two minutes.
+// test fails with the reasons. On a cluster that kcmenv did not start, nothing is
+// forced, and the limit is two minutes.
 func Namespace(t T, env *kcmenv.Environment) string {
 	t.Helper()
 	c := running(t, env, "Namespace")
