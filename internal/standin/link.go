@@ -71,6 +71,15 @@ func (l *link) connected() bool {
 	return l.conn != nil
 }
 
+func (l *link) isDismissed() bool {
+	select {
+	case <-l.dismissed:
+		return true
+	default:
+		return false
+	}
+}
+
 func (l *link) awaitDismissal(ctx context.Context, patience time.Duration) {
 	if l.connected() {
 		select {

@@ -8,7 +8,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -18,7 +17,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
@@ -31,11 +29,8 @@ const (
 	// lookPatience bounds what the look for stuck objects adds to the launcher's Stop.
 	lookPatience = 3 * time.Second
 	etcdPatience = 5 * time.Second
-	launcherPoll = 50 * time.Millisecond
 	stuckLines   = 6
 )
-
-var errOrphaned = errors.New("the launcher has ended")
 
 // A run is one launch of a stand-in.
 type run struct {
@@ -102,37 +97,6 @@ func (r run) serve(ctx context.Context, launcher int) error {
 	}
 }
 
-// lifetime ends with the launcher or the Session, unless the cluster is to be kept. It polls,
-// because Linux's parent-death signal comes when the launching thread ends, and macOS has none.
-func (r run) lifetime(ctx context.Context, launcher int) (context.Context, func()) {
-	ctx, end := context.WithCancelCause(ctx)
-	go func() {
-		for !r.config.KeepCluster && kube.Sleep(ctx, launcherPoll) {
-			if os.Getppid() != launcher {
-				// The API server's stand-in needs etcd for its last look.
-				if r.Name == binaries.Etcd {
-					r.link.awaitDismissal(ctx, lookPatience)
-				}
-				end(errOrphaned)
-			}
-		}
-	}()
-	go func() {
-		select {
-		case <-ctx.Done():
-		case <-r.link.dismissed:
-			if r.config.KeepCluster {
-				r.link.close()
-			} else if os.Getppid() != launcher {
-				end(errOrphaned)
-			} else {
-				end(nil)
-			}
-		}
-	}()
-	return ctx, func() { end(nil) }
-}
-
 func (r run) locate(ctx context.Context) (string, error) {
 	fetcher, err := binaries.NewFetcher(r.config.Getenv, r.config.DefaultIndexURL)
 	if err != nil {
@@ -188,12 +152,4 @@ func (r run) serveEtcd(ctx context.Context, binary string) (err error) {
 		return err
 	}
 	return running.WaitOrTerminate(ctx, etcdPatience)
-}
-
-// removeAbandoned removes a temporary folder of envtest's, which a launcher that has died no longer can.
-func (r run) removeAbandoned(ctx context.Context, flag string) {
-	dir := r.given.Value(flag)
-	if errors.Is(context.Cause(ctx), errOrphaned) && filepath.Dir(dir) == filepath.Clean(os.TempDir()) && strings.HasPrefix(filepath.Base(dir), "k8s_test_framework_") {
-		_ = os.RemoveAll(dir) // Plain envtest would leave it too.
-	}
 }
