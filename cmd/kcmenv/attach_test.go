@@ -92,10 +92,11 @@ func withWebhooks(name string) *kcmenv.Environment {
 
 func TestAttaching(t *testing.T) {
 	t.Parallel()
-	host := up(t, "--nodes", "2")
+	host := up(t, "--nodes", "2", "--crds", crdFile(t, "Widget"))
 	for name, test := range map[string]func(*testing.T, upped){
 		"namespaces": attachedNamespaces, "reports": attachedReports, "denials": attachedDenials, "pausing": attachedPausing,
 		"steering": attachedSteering, "reset": attachedReset, "webhooks": attachedWebhooks, "warnings": attachedWarnings,
+		"killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, host) })
 	}
@@ -219,9 +220,35 @@ func attachedReset(t *testing.T, host upped) {
 
 	// From the shell, it goes back to before this suite.
 	kit.Must(t, env.Stop())
-	kcmenvCall(t, []string{"KUBECONFIG=" + host.kubeconfig}, "reset").succeeds()
-	c.WantGone(before, env.CRDs[0])
+	widget := c.Add(kit.Custom("Widget", "default", "unreadable"))
+	c.Merge(kit.CRD("Widget"), `{"spec": {"conversion": {"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": {"url": "https://127.0.0.1:1"}}},
+		"versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}},
+			{"name": "v2", "served": true, "storage": false, "schema": {"openAPIV3Schema": {"type": "object"}}}]}}`)
+	shell(t, host.kubeconfig, "reset").succeeds()
+	c.WantGone(before, env.CRDs[0], widget)
 	c.WantPresent(&corev1.Node{ObjectMeta: kit.Meta("", "node-2")})
+	c.Remove(kit.CRD("Widget"))
+	c.AwaitGone(kit.CRD("Widget"))
+	shell(t, host.kubeconfig, "reset").succeeds()
+	c.WantPresent(kit.CRD("Widget"))
+}
+
+func attachedAndKilled(t *testing.T, host upped) {
+	suite := kcmenvCall(t, []string{"KUBECONFIG=" + host.kubeconfig, "USE_EXISTING_CLUSTER=true", "TMPDIR=" + host.tmp}, asLauncher, attacher).begin()
+	suite.stdout.AwaitLine(t, "attached")
+	c, hook := kit.NewClient(t, host.config), &admissionv1.MutatingWebhookConfiguration{ObjectMeta: kit.Meta("", "of-a-killed-suite")}
+	c.WantPresent(hook)
+	kit.Must(t, suite.Process.Kill())
+	suite.status()
+	c.AwaitGone(hook)
+	c.Cascade("default")
+}
+
+func attachedToSuspended(t *testing.T, host upped) {
+	kit.Must(t, host.Process.Signal(syscall.SIGSTOP))
+	defer func() { kit.Must(t, host.Process.Signal(syscall.SIGCONT)) }()
+	_, logged := attachTo(t, host.config, &kcmenv.Environment{})
+	kit.WantText(t, logged.String(), "kcmenv: the cluster is treated as one that kcmenv did not start", "suspended")
 }
 
 func attachedWebhooks(t *testing.T, host upped) {

@@ -16,17 +16,21 @@ import (
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
-func TestRun(t *testing.T) {
-	t.Parallel()
-	dir, tmp := t.TempDir(), t.TempDir()
-	crd := kit.CRD("Widget")
+func crdFile(t *testing.T, kind string) string {
+	crd := kit.CRD(kind)
 	crd.APIVersion, crd.Kind = "apiextensions.k8s.io/v1", "CustomResourceDefinition"
 	manifest, err := yaml.Marshal(crd)
 	kit.Must(t, err)
+	return kit.WriteFile(t, filepath.Join(t.TempDir(), "crd.yaml"), string(manifest))
+}
+
+func TestRun(t *testing.T) {
+	t.Parallel()
+	dir, tmp := t.TempDir(), t.TempDir()
 	users := kit.WriteFile(t, filepath.Join(dir, "users-kubeconfig"), "the user's own")
 	c := kcmenvCall(t, []string{"TMPDIR=" + tmp, "KUBECONFIG=" + users, "USE_EXISTING_CLUSTER=true"},
 		"run", "--cluster", "hub", "--cluster", "east", "--controllers", "+accounts", "--nodes", "2", "--fast-namespace-deletion", "--finish-pod-deletion", "--bind-address", "127.0.0.2",
-		"--crds", kit.WriteFile(t, filepath.Join(dir, "crd.yaml"), string(manifest)), "--logs", filepath.Join(dir, "logs"), "--",
+		"--crds", crdFile(t, "Widget"), "--logs", filepath.Join(dir, "logs"), "--",
 		"sh", "-ec", `kubectl config current-context; kubectl version --client; kubectl cluster-info
 			kubectl --context east get -o name crds,serviceaccounts
 			kubectl create namespace "$(cat)"; kubectl delete namespace piped

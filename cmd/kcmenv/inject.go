@@ -17,7 +17,8 @@ const nothingLaunched = `kcmenv: the command launched no API server through kcme
   - the suite sets DownloadBinaryAssets or the API server's Path, or the command sets TEST_ASSET_KUBE_APISERVER;
     point it at the folder that "kcmenv use --inject" prints
   - the suite uses an existing cluster, runs in a container, or is not passed the TEST_ASSET_ variables
-  - the suite imports kcmenv, and has its controllers already
+  - the suite has its controllers already, because it imports kcmenv or the command runs kcmenv again;
+    the flags of this inject do not reach those, but the KCM_ variables do
 `
 
 var errNoStandIns = errors.New("stand-ins need Unix signals and links, which Windows lacks; import the library, or use WSL")

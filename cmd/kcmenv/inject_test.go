@@ -110,6 +110,8 @@ func TestNothingOutlivesALauncher(t *testing.T) {
 	kit.Must(t, err)
 	killed := c.begin().awaitLauncher("killed")
 	killed.Remove(killed.Add(kit.Held(kit.ConfigMap("default", "held"))))
+	killed.Add(kit.Namespace("just-deleted"))
+	killed.Remove(kit.Namespace("just-deleted"))
 	killed.signal(syscall.SIGKILL)
 	// What remains is the folder for envtest's webhooks, and inject's own.
 	awaitOnly(t, tmp, "envtest-serving-certs-", "kcmenv-")
@@ -120,6 +122,7 @@ func TestNothingOutlivesALauncher(t *testing.T) {
 	abandoned := c.awaitLauncher("abandoned")
 	kit.Must(t, c.Process.Signal(syscall.SIGTERM))
 	c.stderr.AwaitLine(t, "ConfigMap default/held", kit.Finalizer)
+	c.stderr.AwaitLine(t, "Namespace just-deleted: the namespace controller starts only after 5s", "--fast-namespace-deletion")
 	if running := kit.Processes(t, tmp); len(running) > 0 {
 		t.Errorf("inject has ended, and left %v", running)
 	}

@@ -28,6 +28,9 @@ const asLauncher = "as-launcher"
 func launch(name string, flags []string) error {
 	told, stop := signal.NotifyContext(context.Background(), syscall.SIGUSR1)
 	defer stop()
+	if name == attacher {
+		return attachAndStay(told)
+	}
 	env := &envtest.Environment{}
 	for _, flag := range flags {
 		name, value, _ := strings.Cut(flag, "=")
@@ -37,6 +40,21 @@ func launch(name string, flags []string) error {
 		return err
 	}
 	fmt.Println("started", name, os.Getpid(), base64.StdEncoding.EncodeToString(env.KubeConfig))
+	<-told.Done()
+	return env.Stop()
+}
+
+// attacher, as a launcher's name, makes it a suite that attaches with webhooks, pauses the collector, and waits to be killed.
+const attacher = "attacher"
+
+func attachAndStay(told context.Context) error {
+	env := withWebhooks("of-a-killed-suite")
+	if _, err := env.Start(); err != nil {
+		return err
+	} else if err := env.ControllerManager.PauseGC(); err != nil {
+		return err
+	}
+	fmt.Println("attached")
 	<-told.Done()
 	return env.Stop()
 }

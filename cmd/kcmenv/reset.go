@@ -11,8 +11,8 @@ func resetCommand() *cobra.Command {
 		Use:   "reset",
 		Short: "Take a cluster of kcmenv's back to how it started",
 		Long: `Remove everything that has been created on the cluster of KUBECONFIG since "kcmenv up"
-started it, and strip finalizers where that is needed. A cluster that the kcmenv
-command did not start for this user is refused.`,
+started it, strip finalizers where that is needed, and restore the CRDs of --crds. A
+cluster that the kcmenv command did not start for this user is refused.`,
 		Example: `  KUBECONFIG=dev.kubeconfig kcmenv reset`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -24,7 +24,7 @@ command did not start for this user is refused.`,
 				if err := v.Reset(cmd.Context()); err != nil {
 					return err
 				}
-				fmt.Fprintf(cmd.ErrOrStderr(), "kcmenv: the cluster at %s is as it was when it started\n", v.server)
+				fmt.Fprintf(cmd.ErrOrStderr(), "kcmenv: removed what had been created on the cluster at %s since its start\n", v.server)
 				return nil
 			})
 		},

@@ -17,14 +17,12 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
-const (
-	// lookPatience and stuckLines bound the report on a command that has failed.
-	lookPatience = 5 * time.Second
-	stuckLines   = 6
-)
+// lookPatience bounds the report on a command that has failed.
+const lookPatience = 5 * time.Second
 
 func runCommand(variables config.Variables) *cobra.Command {
 	var options clusterFlags
@@ -73,8 +71,13 @@ func whatIsStuck(ctx context.Context, c clusters) (text string) {
 			continue
 		}
 		// A cluster that cannot be read has died, which its Stop reports.
-		stuck, unready, _ := running.Survey(ctx, "", true, stuckLines)
-		if lines := report.Lines([]report.Section{{Title: "What is stuck", Entries: stuck, Whole: true}, {Title: "What is not ready", Entries: unready}}); len(lines) > 0 {
+		found, _ := running.Survey(ctx, explain.Scope{Unready: true, Brief: true})
+		lines := report.Lines([]report.Section{
+			{Title: "What is stuck", Entries: found.Stuck, Whole: true},
+			{Title: "What is not ready", Entries: found.Unready},
+			{Title: "What is still being deleted", Entries: found.Waiting},
+		})
+		if len(lines) > 0 {
 			text += fmt.Sprintf("kcmenv: how the command left cluster %s\n%s\n", name, strings.Join(lines, "\n"))
 		}
 	}

@@ -159,3 +159,17 @@ func TestFolderOfStandInsShowsErrors(t *testing.T) {
 		kcmenvCall(t, env, asLauncher, "x").fails(`KCM_NODES: "several" is not a number`)
 	}
 }
+
+func TestLauncherThatIsGoneBeforeItsStandInHasStarted(t *testing.T) {
+	t.Parallel()
+	mirror, _, env := mirrored(t)
+	files, tmp := kit.Scripts("1.34.1"), t.TempDir()
+	files["etcd"] = append(files["etcd"], `[ "$1" = --version ] || while :; do sleep 1; done`...)
+	mirror.Publish(t, "1.34.1", files)
+	etcd := filepath.Join(kcmenvCall(t, env, "use", "--inject", "-p", "path").succeeds(), "etcd")
+	// The subshell waits until its parent has gone, and only then becomes the stand-in.
+	launcher := newCall(t, "sh", append(env, "TMPDIR="+tmp), "-c", `(while kill -0 $$; do sleep 0.01; done; exec "$0" --name "$1") >/dev/null 2>&1 &`, etcd, tmp)
+	launcher.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	launcher.succeeds()
+	kit.Eventually(t, func() error { return kit.Leftovers(t, tmp) })
+}

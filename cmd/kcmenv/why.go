@@ -10,11 +10,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kcmenv/envtest-kcm/internal/cure"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
-
-// surveyLines is where an explanation of the whole cluster takes up no further terminating object.
-const surveyLines = 200
 
 func whyCommand() *cobra.Command {
 	var namespace string
@@ -54,11 +52,11 @@ makes dry runs, but on a cluster that kcmenv did not start, only on a named obje
 }
 
 func survey(ctx context.Context, v visited, namespace string, out io.Writer) error {
-	stuck, unready, err := v.Survey(ctx, namespace, true, surveyLines)
+	found, err := v.Survey(ctx, explain.Scope{Namespace: namespace, Unready: true})
 	if err != nil {
 		return err
 	}
-	text := section("What is stuck", stuck) + section("What is not ready", unready)
+	text := section("What is stuck", found.Stuck) + section("What is not ready", found.Unready)
 	_, err = fmt.Fprint(out, cmp.Or(cure.ForShell(text), "Nothing is terminating or unready.\n"))
 	return err
 }

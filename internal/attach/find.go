@@ -29,7 +29,7 @@ func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger 
 		}
 		if err == nil {
 			return g
-		} else if errors.Is(err, errOtherRelease) {
+		} else if errors.Is(err, errOtherRelease) || errors.Is(err, errSilent) || errors.Is(err, errStarting) {
 			logger.Warn(err, "the cluster is treated as one that kcmenv did not start")
 		}
 		g.Close()
@@ -39,11 +39,18 @@ func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger 
 
 var (
 	errOtherCluster = errors.New("the host has another cluster")
+	errStarting     = errors.New("the kcmenv that runs it has not finished starting the controllers")
 	errOtherRelease = errors.New("another release of kcmenv runs it; use the same release for the command and the library")
 )
 
 func (g *Guest) prove(ctx context.Context, config *rest.Config, client *kube.Client) (err error) {
-	if g.Description, err = describe.call(ctx, g, nothing{}); err != nil {
+	err = kube.Poll(ctx, func() (_ bool, err error) {
+		g.Description, err = describe.callQuickly(g, nothing{})
+		return !g.Starting, err
+	})
+	if g.Starting {
+		return errStarting
+	} else if err != nil {
 		return err
 	} else if uid, err := ClusterUID(ctx, client); err != nil || uid != g.UID {
 		return errors.Join(errOtherCluster, err)

@@ -14,6 +14,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -24,9 +25,11 @@ import (
 const (
 	// origin names no machine, since every request goes to the socket.
 	origin = "http://host"
-	// patience is how long a host may take over a quick call, or past a deadline. It may be suspended, as by Ctrl-Z.
+	// patience is how long a host may take over a quick call, or past a deadline.
 	patience = 5 * time.Second
 )
+
+var errSilent = errors.New("is it suspended, as by Ctrl-Z?")
 
 // A Guest is a connection to the process that hosts a cluster.
 type Guest struct {
@@ -97,7 +100,7 @@ func (m method[In, Out]) call(ctx context.Context, g *Guest, argument In) (resul
 	}
 	switch {
 	case err != nil && ctx.Err() != nil:
-		return result, fmt.Errorf("the kcmenv that runs the cluster has not answered: %w", ctx.Err())
+		return result, fmt.Errorf("the kcmenv that runs the cluster has not answered: %w", context.Cause(ctx))
 	case err != nil:
 		return result, fmt.Errorf("the kcmenv that ran the cluster has ended; start it again (%w)", err)
 	case len(out.Late) > 0:
@@ -127,8 +130,9 @@ func (m method[In, Out]) exchange(ctx context.Context, g *Guest, in request[In])
 
 // callQuickly is for a call that waits for nothing.
 func (m method[In, Out]) callQuickly(g *Guest, argument In) (Out, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), patience)
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(context.Background())
+	defer cancel(nil)
+	defer time.AfterFunc(patience, func() { cancel(errSilent) }).Stop()
 	return m.call(ctx, g, argument)
 }
 
@@ -190,6 +194,12 @@ func (g *Guest) SetPodState(ctx context.Context, target kube.Object, state kubel
 // SetNodeReady changes the state of one of the host's nodes.
 func (g *Guest) SetNodeReady(ctx context.Context, name string, ready bool) error {
 	_, err := setNodeReady.call(ctx, g, nodeState{Name: name, Ready: ready})
+	return err
+}
+
+// LeaveWebhooks has the host remove the webhooks once this guest has gone.
+func (g *Guest) LeaveWebhooks(installed cleanup.Webhooks) error {
+	_, err := leaveWebhooks.callQuickly(g, installed)
 	return err
 }
 

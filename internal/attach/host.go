@@ -36,14 +36,15 @@ type Nodes interface {
 
 // A Host is what a cluster offers to guests.
 type Host struct {
-	// Describe waits until the cluster has started. A guest makes no other call before that.
+	// A guest makes no other call until Describe says that the cluster has started.
 	Describe  func(context.Context) (Description, error)
 	Status    func(controller string) controllers.Status
 	Collector Collector
 	Nodes     func() (Nodes, error)
-	// Finisher also returns the baseline for a guest that has taken none.
-	Finisher func() (*cleanup.Finisher, cleanup.Baseline)
-	Logger   *logging.Logger
+	Finisher  func() *cleanup.Finisher
+	// Reset is for a guest that has taken no baseline, and goes back to the cluster's start.
+	Reset  func(context.Context) error
+	Logger *logging.Logger
 }
 
 // A session is what a host remembers of one guest.
@@ -51,6 +52,7 @@ type session struct {
 	pausing    bool
 	baseline   *cleanup.Baseline
 	namespaces []string
+	webhooks   cleanup.Webhooks
 }
 
 type server struct {
@@ -78,6 +80,7 @@ func (h Host) Serve(guard *process.Guard, port string) (stop func() error, _ err
 	reset.handle(mux, s.reset)
 	setPodState.handle(mux, s.setPodState)
 	setNodeReady.handle(mux, s.setNodeReady)
+	leaveWebhooks.handle(mux, s.leaveWebhooks)
 	claimNamespace.handle(mux, s.claimNamespace)
 	otherNamespaces.handle(mux, s.otherNamespaces)
 	serving := &http.Server{Handler: mux}
@@ -125,8 +128,16 @@ func (s *server) holdSession(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// endSession resumes a collector that no remaining guest has paused.
+// endSession undoes what a guest that was killed has left behind.
 func (s *server) endSession(ctx context.Context, id string) {
+	ended := s.forget(ctx, id)
+	if err := ended.webhooks.Remove(context.WithoutCancel(ctx), s.Finisher().Client); err != nil {
+		s.Logger.Error(err, "a suite that was attached has left a webhook that nobody serves")
+	}
+}
+
+// forget resumes a collector that no remaining guest has paused.
+func (s *server) forget(ctx context.Context, id string) *session {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	ended := s.sessions[id]
@@ -136,6 +147,7 @@ func (s *server) endSession(ctx context.Context, id string) {
 		cancel()
 		_ = s.Collector.ResumeCollector(noWait) // Nobody is left to wait for it.
 	}
+	return ended
 }
 
 func (s *server) inSession(id string, do func(*session) error) (nothing, error) {
@@ -178,14 +190,12 @@ func (s *server) resume(ctx context.Context, _ request[nothing]) (nothing, error
 }
 
 func (s *server) sweep(_ context.Context, r request[kube.Object]) (nothing, error) {
-	finisher, _ := s.Finisher()
-	finisher.Sweep(r.Argument, true)
+	s.Finisher().Sweep(r.Argument, true)
 	return nothing{}, nil
 }
 
 func (s *server) takeBaseline(ctx context.Context, r request[nothing]) (nothing, error) {
-	finisher, _ := s.Finisher()
-	baseline, err := cleanup.TakeBaseline(ctx, finisher.Client)
+	baseline, err := cleanup.TakeBaseline(ctx, s.Finisher().Client)
 	return s.inSession(r.Session, func(own *session) error {
 		own.baseline = &baseline
 		return err
@@ -193,17 +203,17 @@ func (s *server) takeBaseline(ctx context.Context, r request[nothing]) (nothing,
 }
 
 func (s *server) reset(ctx context.Context, r request[nothing]) (nothing, error) {
-	finisher, baseline := s.Finisher()
+	var baseline *cleanup.Baseline
 	_, err := s.inSession(r.Session, func(own *session) error {
-		if own.baseline != nil {
-			baseline = *own.baseline
-		}
+		baseline = own.baseline
 		return nil
 	})
-	if err == nil {
-		err = finisher.Reset(ctx, baseline)
+	if err != nil {
+		return nothing{}, err
+	} else if baseline == nil {
+		return nothing{}, s.Reset(ctx)
 	}
-	return nothing{}, err
+	return nothing{}, s.Finisher().Reset(ctx, *baseline)
 }
 
 func (s *server) setPodState(ctx context.Context, r request[podState]) (nothing, error) {
@@ -220,6 +230,13 @@ func (s *server) setNodeReady(ctx context.Context, r request[nodeState]) (nothin
 		err = simulated.SetNodeReady(ctx, r.Argument.Name, r.Argument.Ready)
 	}
 	return nothing{}, err
+}
+
+func (s *server) leaveWebhooks(_ context.Context, r request[cleanup.Webhooks]) (nothing, error) {
+	return s.inSession(r.Session, func(own *session) error {
+		own.webhooks = r.Argument
+		return nil
+	})
 }
 
 func (s *server) claimNamespace(_ context.Context, r request[string]) (nothing, error) {

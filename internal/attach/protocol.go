@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -22,6 +23,8 @@ const protocol = 1
 // A Description is what a host tells each guest about its cluster.
 type Description struct {
 	Protocol int
+	// Starting is set, and nothing below is, until the cluster has started.
+	Starting bool
 	// UID is that of the default namespace, which no other cluster has.
 	UID types.UID
 	// Verb is the command's verb that started the cluster.
@@ -50,17 +53,18 @@ const (
 	// sessionPath stays open for as long as the guest lives, and streams the host's errors to it.
 	sessionPath = "/session"
 
-	describe        method[nothing, Description] = "/describe"
-	askStatus       method[string, status]       = "/status"
-	pause           method[nothing, nothing]     = "/pause"
-	resume          method[nothing, nothing]     = "/resume"
-	sweep           method[kube.Object, nothing] = "/sweep"
-	takeBaseline    method[nothing, nothing]     = "/baseline"
-	reset           method[nothing, nothing]     = "/reset"
-	setPodState     method[podState, nothing]    = "/pod-state"
-	setNodeReady    method[nodeState, nothing]   = "/node-state"
-	claimNamespace  method[string, nothing]      = "/claim"
-	otherNamespaces method[nothing, []string]    = "/others"
+	describe        method[nothing, Description]      = "/describe"
+	askStatus       method[string, status]            = "/status"
+	pause           method[nothing, nothing]          = "/pause"
+	resume          method[nothing, nothing]          = "/resume"
+	sweep           method[kube.Object, nothing]      = "/sweep"
+	takeBaseline    method[nothing, nothing]          = "/baseline"
+	reset           method[nothing, nothing]          = "/reset"
+	setPodState     method[podState, nothing]         = "/pod-state"
+	setNodeReady    method[nodeState, nothing]        = "/node-state"
+	leaveWebhooks   method[cleanup.Webhooks, nothing] = "/webhooks"
+	claimNamespace  method[string, nothing]           = "/claim"
+	otherNamespaces method[nothing, []string]         = "/others"
 )
 
 type request[In any] struct {

@@ -158,7 +158,7 @@ func (r reset) remove(ctx context.Context, o kube.Object) error {
 func (r reset) dropConversion(ctx context.Context, kind kube.Kind) error {
 	crds := r.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions()
 	crd, err := crds.Get(ctx, kind.GroupResource().String(), metav1.GetOptions{})
-	if err != nil || r.baseline.uids.Has(crd.UID) || kube.ConversionWebhook(crd) == "" {
+	if err != nil || r.baseline.uids.Has(crd.UID) || r.baseline.launched || kube.ConversionWebhook(crd) == "" {
 		return nil //nolint:nilerr // The failure to list is reported already.
 	}
 	crd.Spec.Conversion = nil

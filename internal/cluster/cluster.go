@@ -217,11 +217,11 @@ func (c *Cluster) findOwner(owner metav1.OwnerReference) (kube.Object, error) {
 
 func (c *Cluster) install(ctx context.Context) error {
 	c.onStop(c.plane.Uninstall)
-	if c.guest != nil {
-		c.onStop(c.removeWebhooks)
-	}
 	err := c.plane.Install(ctx, c.guard)
 	c.scheme = c.plane.Fields().Scheme
+	if c.guest != nil {
+		err = errors.Join(err, c.answerForWebhooks())
+	}
 	return err
 }
 
@@ -263,6 +263,10 @@ func (c *Cluster) explainer() explain.Cluster {
 	}
 	if c.guest != nil {
 		explainer.Fast, explainer.Nodes = c.guest.FastNamespaceDeletion, c.guest.Nodes > 0
+	}
+	// A stand-in explains only at the end, when the suite has stopped serving the webhooks that a dry run would blame.
+	if c.config.Host == config.Injected {
+		explainer.MayProbe = never
 	}
 	return explainer
 }

@@ -64,10 +64,11 @@ func (c *Cluster) followHostsAudit() (err error) {
 	return c.server.Audit.SkipPast()
 }
 
-func (c *Cluster) removeWebhooks() error {
-	ctx, cancel := context.WithTimeout(context.Background(), kube.DefaultTimeout)
-	defer cancel()
-	return c.plane.RemoveWebhooks(ctx, c.client)
+// answerForWebhooks has Stop remove them, or else the host, if this process dies first.
+func (c *Cluster) answerForWebhooks() error {
+	installed := c.plane.Webhooks()
+	c.onStop(func() error { return installed.Remove(context.Background(), c.client) })
+	return c.guest.LeaveWebhooks(installed)
 }
 
 func (c *Cluster) takeGuestsBaseline(ctx context.Context) error {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/cleanup"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -16,7 +17,7 @@ import (
 func (c *Cluster) acceptGuests(port string) {
 	host := attach.Host{
 		Describe: c.describe, Status: c.status, Collector: hostedCollector{c}, Nodes: c.simulated, Logger: c.logger,
-		Finisher: func() (*cleanup.Finisher, cleanup.Baseline) { return c.finisher, c.baseline },
+		Finisher: func() *cleanup.Finisher { return c.finisher }, Reset: c.resetForShell,
 	}
 	if stop, err := host.Serve(c.guard, port); err != nil {
 		c.logger.Warn(err, "a suite that attaches will treat this cluster as one that kcmenv did not start")
@@ -33,11 +34,24 @@ func (c *Cluster) offer(context.Context) error {
 	return nil
 }
 
+// resetForShell also restores the CRDs that the cluster started with, which a suite that attaches replaces with its own.
+func (c *Cluster) resetForShell(ctx context.Context) error {
+	if c.config.Host == config.Injected {
+		return c.Reset(ctx)
+	}
+	// A conversion webhook that nobody serves would hold the reset up. A failure shows in the second attempt.
+	_ = c.plane.Reinstall(ctx)
+	if err := c.Reset(ctx); err != nil {
+		return err
+	}
+	return c.plane.Reinstall(ctx)
+}
+
 func (c *Cluster) describe(ctx context.Context) (d attach.Description, err error) {
 	select {
 	case <-c.started:
-	case <-ctx.Done():
-		return d, ctx.Err()
+	default:
+		return attach.Description{Starting: true}, nil
 	}
 	d = attach.Description{
 		Verb: c.config.Verb, Collector: c.server.CollectorUser, Manager: c.server.ManagerUser,

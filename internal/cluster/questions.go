@@ -3,7 +3,7 @@ package cluster
 import (
 	"context"
 
-	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -20,15 +20,16 @@ func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string
 	return explainer.Why(ctx, o), nil
 }
 
-// Survey is explain's. Nobody has named these objects, so on a foreign cluster it makes no dry runs.
-// Nor does it under Inject, where it comes after the suite has stopped serving its webhooks.
-func (c *Cluster) Survey(ctx context.Context, namespace string, withUnready bool, limit int) (stuck, unready []string, _ error) {
+// Survey explains all the objects in a scope. Nobody has named them, so on a foreign cluster it makes no dry runs.
+func (c *Cluster) Survey(ctx context.Context, scope explain.Scope) (explain.Findings, error) {
 	explainer := c.explainer()
-	if c.Foreign() || c.config.Host == config.Injected {
-		explainer.MayProbe = func(kube.Object) bool { return false }
+	if c.Foreign() {
+		explainer.MayProbe = never
 	}
 	if c.server.Audit != nil {
 		c.server.Audit.CatchUp()
 	}
-	return explainer.Survey(ctx, namespace, withUnready, limit)
+	return explainer.Survey(ctx, scope)
 }
+
+func never(kube.Object) bool { return false }

@@ -17,6 +17,7 @@ const (
 	BringBackNode  = "bring it back with SetNodeReady"
 	ResumeGC       = "call ResumeGC"
 	RaiseTimeout   = "raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine"
+	DropVersions   = "leave the kind's other versions out of the Environment's Scheme"
 	ExportLogs     = "ExportLogs writes them out"
 
 	HoldHalfDeleted = "hold it with a finalizer of the test's, or call env.ControllerManager.PauseGC first"
@@ -37,6 +38,7 @@ var shellWording = strings.NewReplacer(
 	BringBackNode, "annotate that Node with kcmenv/node-state=Ready",
 	ResumeGC, "it resumes when the test that paused it ends",
 	RaiseTimeout, "raise KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine",
+	DropVersions, "have the suite install the CRD without it",
 	ExportLogs, "--logs writes them out",
 
 	HoldHalfDeleted, "hold it with a finalizer of the test's",

@@ -55,39 +55,3 @@ func (c Cluster) doomed(ctx context.Context, o kube.Object) bool {
 		return err == nil && (!exists || owner.Terminating())
 	})
 }
-
-// Survey returns why objects are terminating, in about limit lines, and which kinds could not be
-// looked at. If withUnready is set, it also says why others are not ready. namespace is "" for all.
-func (c Cluster) Survey(ctx context.Context, namespace string, withUnready bool, limit int) (stuck, unready []string, _ error) {
-	api, err := c.Client.Discover(ctx)
-	if err != nil {
-		return nil, nil, err
-	}
-	listing := c.Client.List(ctx, api.Kinds, namespace)
-	if namespace != "" {
-		itself, exists, err := c.Client.Get(ctx, kube.NamespaceKind(), "", namespace, "")
-		if exists {
-			listing.Objects = append(listing.Objects, itself)
-		} else if err == nil {
-			return nil, nil, fmt.Errorf("there is no namespace %q", namespace)
-		}
-	}
-	// A namespace leads to its contents, so it comes before them.
-	terminating := kube.Filter(listing.Objects, kube.Object.Terminating)
-	stuck = c.ExplainAll(ctx, slices.Concat(kube.Filter(terminating, func(o kube.Object) bool { return o.Kind.Is("namespaces") }), terminating), limit)
-	refused := 0
-	for _, failed := range listing.Failed {
-		if kube.Refused(failed.Err) {
-			refused++
-		} else if !strings.Contains(strings.Join(stuck, "\n"), failed.Kind.GroupResource().String()) {
-			stuck = append(stuck, failed.Error())
-		}
-	}
-	if refused > 0 {
-		stuck = append(stuck, fmt.Sprintf("%d kinds were not looked at, because this user may not list them", refused))
-	}
-	if withUnready {
-		unready = c.Unready(ctx, listing.Objects)
-	}
-	return stuck, unready, nil
-}

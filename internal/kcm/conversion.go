@@ -11,6 +11,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -25,7 +26,7 @@ type stallError struct {
 
 func (e stallError) Error() string {
 	return fmt.Sprintf("CRD %s cannot be listed, because its conversion webhook at %s fails (%v); "+
-		"serve the webhook, or leave the kind's other versions out of the Environment's Scheme", e.crd.name, e.crd.webhook, e.err)
+		"serve the webhook, or %s", e.crd.name, e.crd.webhook, e.err, cure.DropVersions)
 }
 
 // stall returns a stallError if the kind's conversion webhook holds the collector up.

@@ -39,6 +39,8 @@ func (c *Client) Lookup(ctx context.Context, kind, namespace, name string) (Obje
 	}
 	o, exists, err := c.Get(ctx, found, namespace, name, "")
 	switch {
+	case err != nil && strings.Contains(err.Error(), "conversion webhook"):
+		return Object{}, fmt.Errorf("read %s %s: %w; is the CRD's conversion webhook being served?", found.Name, printable.Name(name), printable.Error(err))
 	case err != nil:
 		return Object{}, fmt.Errorf("read %s %s: %w", found.Name, printable.Name(name), printable.Error(err))
 	case !exists && found.Namespaced:

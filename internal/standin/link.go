@@ -13,6 +13,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 )
 
 // sendPatience keeps a Session that is suspended from holding up the cluster.
@@ -27,10 +28,10 @@ type message struct {
 	// Failed is set if the stand-in ends with an error.
 	Failed bool `json:",omitempty"`
 	// Text is to be shown at once, and the rest only if the command fails.
-	Text           string   `json:",omitempty"`
-	Note, Action   string   `json:",omitempty"`
-	Habit          *habit   `json:",omitempty"`
-	Stuck, Unready []string `json:",omitempty"`
+	Text         string            `json:",omitempty"`
+	Note, Action string            `json:",omitempty"`
+	Habit        *habit            `json:",omitempty"`
+	Found        *explain.Findings `json:",omitempty"`
 }
 
 type habit struct {

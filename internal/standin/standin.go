@@ -16,6 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
@@ -29,7 +30,6 @@ const (
 	// lookPatience bounds what the look for stuck objects adds to the launcher's Stop.
 	lookPatience = 3 * time.Second
 	etcdPatience = 5 * time.Second
-	stuckLines   = 6
 )
 
 // A run is one launch of a stand-in.
@@ -45,7 +45,7 @@ type run struct {
 // for the exit status. For a call that starts no server, this process becomes the real binary.
 func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL string) error {
 	r := run{StandIn: s, args: args, given: flags.FromCommandLine(args)}
-	launcher := os.Getppid()
+	launcher := launcherID()
 	settings, err := readSettings(s.Dir)
 	r.link = dial(settings.Socket, launcher)
 	defer r.link.close()
@@ -127,8 +127,8 @@ func (r run) serveAPI(ctx context.Context, binary string) error {
 		defer cancel()
 		// Without nodes, nearly every suite ends with workloads that are not ready. A server
 		// whose etcd has been stopped first has nothing to tell.
-		stuck, unready, _ := c.Survey(ctx, "", r.config.HasNodes(), stuckLines)
-		r.link.send(message{Stuck: stuck, Unready: unready})
+		found, _ := c.Survey(ctx, explain.Scope{Unready: r.config.HasNodes(), Brief: true})
+		r.link.send(message{Found: &found})
 	})
 }
 

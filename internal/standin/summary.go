@@ -20,9 +20,9 @@ const shownFolders = 3
 type summary struct{ folders []*folder }
 
 type folder struct {
-	path                                          string
-	notes, habits, races, stuck, unready, actions []string
-	cured                                         map[string]bool
+	path                                                   string
+	notes, habits, races, stuck, unready, waiting, actions []string
+	cured                                                  map[string]bool
 }
 
 func (s *summary) add(path string, m message) {
@@ -38,12 +38,13 @@ func (s *summary) add(path string, m message) {
 		f.actions = append(f.actions, m.Action)
 	case m.Habit != nil:
 		f.addHabit(*m.Habit)
+	case m.Found != nil:
+		// One cluster's causes are a chain, which must not be cut short.
+		if len(m.Found.Stuck) > 0 {
+			f.stuck = append(f.stuck, strings.Join(m.Found.Stuck, "\n"))
+		}
+		f.unready, f.waiting = append(f.unready, m.Found.Unready...), append(f.waiting, m.Found.Waiting...)
 	}
-	// One cluster's causes are a chain, which must not be cut short.
-	if len(m.Stuck) > 0 {
-		f.stuck = append(f.stuck, strings.Join(m.Stuck, "\n"))
-	}
-	f.unready = append(f.unready, m.Unready...)
 }
 
 func (f *folder) addHabit(h habit) {
@@ -72,6 +73,7 @@ func (f *folder) lines() []string {
 		{Title: report.HabitsTitle, Entries: f.habits},
 		{Title: "What was stuck at the end", Entries: f.stuck},
 		{Title: "What was not ready at the end", Entries: f.unready},
+		{Title: "What was still being deleted", Entries: f.waiting},
 		{Title: report.RacesTitle, Entries: f.races},
 		{Title: report.DeletedTitle, Entries: latestFirst},
 		{Title: "What is not known", Entries: f.notes},

@@ -1,0 +1,70 @@
+package cleanup
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	admissionv1 "k8s.io/api/admissionregistration/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/client-go/util/retry"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// Webhooks are those that one suite has put into a cluster that outlives it.
+type Webhooks struct {
+	// Mutating and Validating name configurations, and Converting names CRDs.
+	Mutating, Validating, Converting []string
+	// CA is the suite's. A webhook that another suite has since replaced has another, and stays.
+	CA []byte
+}
+
+// Remove removes the webhooks, which nobody will serve any more.
+func (w Webhooks) Remove(ctx context.Context, c *kube.Client) error {
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
+	defer cancel()
+	admission := c.AdmissionregistrationV1()
+	ours := func(ca []byte) bool { return len(ca) > 0 && bytes.Equal(ca, w.CA) }
+	var errs []error
+	remove := func(name string, attempt func() error) {
+		// If the cluster has gone, so have its webhooks.
+		if err := client.IgnoreNotFound(retry.RetryOnConflict(retry.DefaultRetry, attempt)); err != nil && (!kube.Unreachable(err) || ctx.Err() != nil) {
+			errs = append(errs, fmt.Errorf("remove the webhook of %s: %w", name, err))
+		}
+	}
+	for _, name := range w.Mutating {
+		remove(name, func() error {
+			now, err := admission.MutatingWebhookConfigurations().Get(ctx, name, metav1.GetOptions{})
+			if err != nil || slices.ContainsFunc(now.Webhooks, func(hook admissionv1.MutatingWebhook) bool { return !ours(hook.ClientConfig.CABundle) }) {
+				return err
+			}
+			return admission.MutatingWebhookConfigurations().Delete(ctx, name, *metav1.NewRVDeletionPrecondition(now.ResourceVersion))
+		})
+	}
+	for _, name := range w.Validating {
+		remove(name, func() error {
+			now, err := admission.ValidatingWebhookConfigurations().Get(ctx, name, metav1.GetOptions{})
+			if err != nil || slices.ContainsFunc(now.Webhooks, func(hook admissionv1.ValidatingWebhook) bool { return !ours(hook.ClientConfig.CABundle) }) {
+				return err
+			}
+			return admission.ValidatingWebhookConfigurations().Delete(ctx, name, *metav1.NewRVDeletionPrecondition(now.ResourceVersion))
+		})
+	}
+	crds := c.Extensions.ApiextensionsV1().CustomResourceDefinitions()
+	for _, name := range w.Converting {
+		remove(name, func() error {
+			now, err := crds.Get(ctx, name, metav1.GetOptions{})
+			if err != nil || kube.ConversionWebhook(now) == "" || !ours(now.Spec.Conversion.Webhook.ClientConfig.CABundle) {
+				return err
+			}
+			now.Spec.Conversion = nil
+			_, err = crds.Update(ctx, now, metav1.UpdateOptions{})
+			return err
+		})
+	}
+	return errors.Join(errs...)
+}

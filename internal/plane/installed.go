@@ -1,0 +1,55 @@
+package plane
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
+
+	"github.com/kcmenv/envtest-kcm/internal/cleanup"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+// SetCleanUp takes the present value of CleanUpAfterUse, which is the one that counts in envtest.
+func (p *Plane) SetCleanUp(cleanUp bool) { p.env.CRDInstallOptions.CleanUpAfterUse = cleanUp }
+
+// Uninstall removes the CRDs that Install was given, if CleanUpAfterUse asks for that.
+func (p *Plane) Uninstall() error {
+	if !p.env.CRDInstallOptions.CleanUpAfterUse {
+		return nil
+	}
+	return envtest.UninstallCRDs(p.env.Config, envtest.CRDInstallOptions{CRDs: p.installed})
+}
+
+// Webhooks returns those that Install has put into the cluster, or has tried to.
+func (p *Plane) Webhooks() cleanup.Webhooks {
+	hooks := p.env.WebhookInstallOptions
+	installed := cleanup.Webhooks{CA: hooks.LocalServingCAData}
+	for _, hook := range hooks.MutatingWebhooks {
+		installed.Mutating = append(installed.Mutating, hook.Name)
+	}
+	for _, hook := range hooks.ValidatingWebhooks {
+		installed.Validating = append(installed.Validating, hook.Name)
+	}
+	for _, crd := range p.installed {
+		if kube.ConversionWebhook(crd) != "" {
+			installed.Converting = append(installed.Converting, crd.Name)
+		}
+	}
+	return installed
+}
+
+// Reinstall puts the CRDs that Install was given back as they were, whether they have been changed or deleted.
+func (p *Plane) Reinstall(ctx context.Context) error {
+	options := envtest.CRDInstallOptions{PollInterval: crdPoll}
+	for _, crd := range p.installed {
+		crd = crd.DeepCopy()
+		crd.UID, crd.ResourceVersion = "", ""
+		options.CRDs = append(options.CRDs, crd)
+	}
+	if _, err := envtest.InstallCRDs(obeying(ctx, p.env.Config), options); err != nil {
+		return fmt.Errorf("install the CRDs again: %w", cmp.Or(context.Cause(ctx), err))
+	}
+	return nil
+}
