@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 
@@ -120,13 +121,15 @@ func TestNothingOutlivesALauncher(t *testing.T) {
 	_, err = io.WriteString(stdin, "go\n")
 	kit.Must(t, err)
 	abandoned := c.awaitLauncher("abandoned")
+	endAbandoned := sync.OnceFunc(func() { abandoned.signal(syscall.SIGKILL) })
+	defer endAbandoned()
 	kit.Must(t, c.Process.Signal(syscall.SIGTERM))
 	c.stderr.AwaitLine(t, "ConfigMap default/held", kit.Finalizer)
 	c.stderr.AwaitLine(t, "Namespace just-deleted: the namespace controller starts only after 5s", "--fast-namespace-deletion")
 	if running := kit.Processes(t, tmp); len(running) > 0 {
 		t.Errorf("inject has ended, and left %v", running)
 	}
-	abandoned.signal(syscall.SIGKILL)
+	endAbandoned()
 	if status := c.status(); status != exitSignalBase+int(syscall.SIGTERM) {
 		t.Errorf("exited with %d", status)
 	}
@@ -188,7 +191,8 @@ func TestInjectShowsErrors(t *testing.T) {
 		`KCM_CONTROLLERS=+acount $launch x`:            `KCM_CONTROLLERS: unknown controller "acount"`,
 		`KUBEBUILDER_ASSETS=/no/such/folder $launch x`: "no runnable etcd at /no/such/folder",
 	} {
-		c := injectScript(t, nil, script)
+		// envtest leaves its folders behind when a start fails.
+		c := injectScript(t, []string{"TMPDIR=" + t.TempDir()}, script)
 		c.fails(want)
 		if n := len(c.stderr.Lines(want)); n != 1 || strings.Contains(c.stderr.String(), "launched no API server") {
 			t.Errorf("%s: the cause is given %d times in:\n%s", script, n, &c.stderr)

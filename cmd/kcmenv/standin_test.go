@@ -152,7 +152,7 @@ func TestFolderOfStandInsShowsErrors(t *testing.T) {
 	t.Parallel()
 	_, _, env := mirrored(t, "1.34.1")
 	standIns := kcmenvCall(t, env, "use", "--inject", "-p", "path").succeeds()
-	env = append(env, "KUBEBUILDER_ASSETS="+standIns, "KCM_NODES=several")
+	env = append(env, "KUBEBUILDER_ASSETS="+standIns, "KCM_NODES=several", "TMPDIR="+t.TempDir())
 	newCall(t, filepath.Join(standIns, "kube-apiserver"), env, "--help").fails(`KCM_NODES: "several" is not a number`)
 	// Only there can a process reach the standard error of its parent.
 	if runtime.GOOS == "linux" {
