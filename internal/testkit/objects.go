@@ -115,15 +115,12 @@ func (c Client) Add(object client.Object, owners ...client.Object) client.Object
 	for _, owner := range owners {
 		object.SetOwnerReferences(append(object.GetOwnerReferences(), c.Reference(owner)))
 	}
-	custom, isCustom := object.(*unstructured.Unstructured)
-	if !isCustom {
+	if _, custom := object.(*unstructured.Unstructured); custom {
+		// Its CRD may not be established yet.
+		Eventually(c.t, func() error { return c.Create(c.t.Context(), object) })
+	} else {
 		Must(c.t, c.Create(c.t.Context(), object))
-		return object
 	}
-	// A kind may be brand new, and applying escapes the two seconds that a create then takes.
-	Eventually(c.t, func() error {
-		return c.Apply(c.t.Context(), client.ApplyConfigurationFromUnstructured(custom), client.FieldOwner("test"))
-	})
 	return object
 }
 
