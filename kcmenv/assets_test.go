@@ -1,6 +1,7 @@
 package kcmenv_test
 
 import (
+	"fmt"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -139,4 +140,28 @@ func awkwardDir(t *testing.T) string {
 	dir := filepath.Join(t.TempDir(), `it's "tmp" $x`)
 	kit.Must(t, os.Mkdir(dir, 0o755))
 	return dir
+}
+
+func TestASecondStartAsksTheBinariesNothing(t *testing.T) {
+	dir := t.TempDir()
+	calls := filepath.Join(dir, "calls")
+	for _, name := range []string{"etcd", "kube-apiserver", kit.Manager} {
+		// Only a file of a real binary's size has its answers remembered.
+		kit.WriteFile(t, filepath.Join(dir, name), fmt.Sprintf("#!/bin/sh\necho \"$*\" >>%q\nexec %q \"$@\"\n%s", calls, filepath.Join(kit.Assets(), name), strings.Repeat("#", 16<<20)))
+	}
+	t.Setenv("KUBEBUILDER_ASSETS", dir)
+	for _, asks := range []bool{true, false} {
+		kit.WriteFile(t, calls, "")
+		env := &kcmenv.Environment{}
+		start(t, env)
+		kit.Must(t, env.Stop())
+		// envtest adds this flag only if etcd's help lists it.
+		made := kit.ReadFile(t, calls)
+		if kit.WantText(t, made, "--unsafe-no-fsync"); strings.Contains(made, "--help\n") != asks || strings.Contains(made, "--version\n") != asks {
+			t.Errorf("want questions: %t; got the calls:\n%s", asks, made)
+		}
+		if path := env.ControlPlane.APIServer.Path; path != filepath.Join(dir, "kube-apiserver") {
+			t.Errorf("the API server's Path is %s", path)
+		}
+	}
 }

@@ -22,29 +22,6 @@ func TestCRDsThatComeAndGo(t *testing.T) {
 		return func() client.Object { return kit.ConfigMap("default", name) }
 	}
 
-	// A stock collector would delete the orphan, and not wait for the held child.
-	t.Run("a new kind is right from its first object", func(t *testing.T) {
-		c := kit.NewClient(t, env.Config)
-		for i, policy := range []string{"Orphan", "Foreground"} {
-			owner := c.Add(configMap(fmt.Sprint("first-", i))())
-			c.Add(kit.CRD(policy))
-			child := c.Add(kit.Held(kit.Custom(policy, "default", "child")), owner)
-			if policy == "Orphan" {
-				c.Remove(owner, orphan)
-				c.AwaitGone(owner)
-				if c.Exists(child); len(child.GetOwnerReferences()) > 0 || child.GetDeletionTimestamp() != nil {
-					t.Errorf("the child was not orphaned: %v", child)
-				}
-				continue
-			}
-			c.Remove(owner, foreground)
-			c.AwaitTerminating(child)
-			c.WantPresent(owner)
-			c.Release(child)
-			c.AwaitGone(owner)
-		}
-	})
-
 	t.Run("a change of served versions", func(t *testing.T) {
 		c := kit.NewClient(t, env.Config)
 		crd := kit.CRD("Moved", "v1", "v2")

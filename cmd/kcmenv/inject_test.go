@@ -35,8 +35,12 @@ func TestInject(t *testing.T) {
 	// The launcher's Start may return before the controllers work, but not before the nodes exist.
 	two.WantPresent(&corev1.Node{ObjectMeta: kit.Meta("", "node-2")})
 	one.WantGone(&corev1.Node{ObjectMeta: kit.Meta("", "node-1")})
-	one.Add(kit.CRD("Widget"))
+	crd := kit.CRD("Widget")
+	one.Add(crd)
 	owner := one.Add(kit.Custom("Widget", "default", "owner"))
+	if one.Exists(crd); kit.DelaysCreates(crd) {
+		t.Error("the CRD counted as just established")
+	}
 	child := one.Add(kit.ConfigMap("default", "child"), owner)
 	one.Remove(owner)
 	one.AwaitGone(child)

@@ -13,9 +13,11 @@ import (
 	"syscall"
 	"testing"
 
+	"github.com/go-logr/logr"
 	"k8s.io/client-go/rest"
 	"k8s.io/client-go/tools/clientcmd"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
+	logf "sigs.k8s.io/controller-runtime/pkg/log"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
@@ -28,6 +30,8 @@ const asLauncher = "as-launcher"
 func launch(name string, flags []string) error {
 	told, stop := signal.NotifyContext(context.Background(), syscall.SIGUSR1)
 	defer stop()
+	// Without a logger, controller-runtime prints a stack trace once a start has taken 30 s.
+	logf.SetLogger(logr.Discard())
 	if name == attacher {
 		return attachAndStay(told)
 	}

@@ -190,7 +190,7 @@ func (s *server) resume(ctx context.Context, _ request[nothing]) (nothing, error
 }
 
 func (s *server) sweep(_ context.Context, r request[kube.Object]) (nothing, error) {
-	s.Finisher().Sweep(r.Argument, true)
+	s.Finisher().Sweep(r.Argument)
 	return nothing{}, nil
 }
 

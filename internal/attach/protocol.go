@@ -18,7 +18,7 @@ import (
 
 // protocol must be raised when a guest and a host of different releases would misread each
 // other. That covers the calls below, and the audit policy. The describe call never changes.
-const protocol = 1
+const protocol = 2
 
 // A Description is what a host tells each guest about its cluster.
 type Description struct {

@@ -50,6 +50,14 @@ func (e *event) succeeded() bool { return e.ResponseStatus.Code < http.StatusMul
 
 func (e *event) deletes() bool { return e.Verb == "delete" || e.Verb == "deletecollection" }
 
+func (e *event) writes() bool { return e.Verb == "create" || e.Verb == "update" || e.Verb == "patch" }
+
+// onlyMarksKind reports whether a write of the control plane's is logged just to tell where objects may be.
+func (e *event) onlyMarksKind() bool {
+	user := e.User.Username
+	return e.writes() && e.ObjectRef.Subresource != "finalize" && (user == kube.APIServerUser || user == kube.OwnUser || user == kube.SchedulerUser)
+}
+
 // creates includes an apply or an update that turned out to be a create.
 func (e *event) creates() bool {
 	return e.ResponseStatus.Code == http.StatusCreated && e.ObjectRef.Subresource == "" && !e.DryRun

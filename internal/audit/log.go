@@ -10,6 +10,7 @@ import (
 
 	"golang.org/x/time/rate"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -30,6 +31,7 @@ type Log struct {
 	// unhandled holds the events that are read and in history, but have not been acted on.
 	unhandled []*event
 	history   *history
+	written   written
 
 	findOwner    OwnerFinder
 	searches     *rate.Limiter
@@ -54,6 +56,7 @@ func NewLog(path string, record *Record) (*Log, error) {
 		return nil, err
 	}
 	l := &Log{file: file, history: newHistory(), denials: newDenials(), writing: map[string]string{}, removing: map[string]objectRef{}}
+	l.written.kinds = map[schema.GroupResource]*kindWritten{}
 	l.searches = rate.NewLimiter(searchesPerSecond, searchBurst)
 	l.actions = actions{record: record, history: l.history, findOwner: l.search, swept: map[string]time.Time{}}
 	return l, nil
@@ -121,6 +124,9 @@ func (l *Log) read() error {
 		// A write that a full disk cut short leaves half a line, which runs into the next.
 		if err != nil {
 			l.lose()
+			return
+		}
+		if l.written.observe(e); e.onlyMarksKind() {
 			return
 		}
 		l.history.observe(e)

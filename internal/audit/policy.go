@@ -1,5 +1,5 @@
 // Package audit follows the API server's audit log, to tell what the
-// controllers did, what RBAC refused, and which writes are still under way.
+// controllers did, what RBAC refused, which kinds have been written, and which writes are still under way.
 package audit
 
 import (
@@ -22,15 +22,16 @@ rules:
 # The namespace controller reads the namespace before each pass.
 - {users: [%[2]q, %[5]q], verbs: [get], resources: [{resources: [namespaces]}], level: RequestResponse, omitStages: [RequestReceived]}
 - {users: [%[1]q, %[2]q, %[5]q], verbs: [get, list, watch], level: None}
-# Of the scheduler's requests, only its deletions matter.
-- {users: [%[7]q], level: None}
 # A request of kcmenv's own shows that the log still works.
 - {users: [%[4]q], nonResourceURLs: [%[6]q], level: Metadata, omitStages: [RequestReceived]}
-# Its other writes that belong in the record are deletes, which are logged above.
-- {users: [%[4]q], resources: [{resources: [namespaces/finalize]}], level: Metadata}
-- {users: [%[3]q, %[4]q], level: None}
+# The creation of the first namespaces shows that etcd was empty. The API server's other cluster-wide objects are its own to keep.
+- {users: [%[3]q], verbs: [create], resources: [{resources: [namespaces]}], level: Metadata}
+- {users: [%[3]q], namespaces: [""], level: None}
+# These are many, and create nothing.
+- {users: [%[4]q, %[7]q], resources: [{resources: [pods/status, pods/binding, nodes/status]}], level: None}
 # Any of these can create an object, so their beginnings matter too.
 - {verbs: [create, update, patch], level: Metadata}
+- {users: [%[3]q, %[4]q, %[7]q], level: None}
 # A policy cannot ask for refusals alone. Administrators count, as they may impersonate.
 - {level: Metadata, omitStages: [RequestReceived]}
 `, kube.CollectorUser, kube.ManagerUser, kube.APIServerUser, kube.OwnUser, kube.NamespaceUser, kube.PingPath, kube.SchedulerUser)

@@ -97,10 +97,12 @@ func (l *Log) Writes(namespace string) ([]string, error) {
 }
 
 // ForgetWrites is for a restart of the API server, which ends its requests without logging that.
+// It may also come back with other data.
 func (l *Log) ForgetWrites() {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	_ = l.sync() // Writes reports a broken log.
+	l.written.fromEmpty = false
 	clear(l.writing)
 	clear(l.removing)
 	clear(l.history.deleting)

@@ -48,7 +48,7 @@ func probe(ctx context.Context, name, path string) (Version, error) {
 	if name == Kubectl {
 		args = []string{"version", "--client"}
 	}
-	output, err := Output(ctx, path, args...)
+	output, err := Ask(ctx, name, path, args...)
 	if err != nil {
 		return Version{}, err
 	}
@@ -58,6 +58,11 @@ func probe(ctx context.Context, name, path string) (Version, error) {
 		}
 	}
 	return Version{}, fmt.Errorf("%s reports no version%s", path, process.Excerpt(output))
+}
+
+// ServerVersion asks a kube-apiserver for its version.
+func ServerVersion(ctx context.Context, path string) (Version, error) {
+	return probe(ctx, APIServer, path)
 }
 
 // check returns why dir does not hold a working binary of the release.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -22,6 +23,8 @@ type Baseline struct {
 	// Objects of the kinds that could not be listed are told apart by their age.
 	unlisted sets.Set[kube.Kind]
 	taken    time.Time
+	// matched is when the cluster last held nothing else.
+	matched *atomic.Pointer[time.Time]
 	// launched is set in a LaunchersBaseline.
 	launched bool
 }
@@ -29,17 +32,24 @@ type Baseline struct {
 // LaunchersBaseline is for a cluster whose launcher installs things at a time that nothing
 // marks. It keeps what the API server made, and every CRD and webhook configuration.
 func LaunchersBaseline() Baseline {
-	return Baseline{namespaces: sets.New(systemNamespaces()...), launched: true}
+	return Baseline{namespaces: sets.New(systemNamespaces()...), launched: true, matched: startingAt(time.Time{})}
+}
+
+func startingAt(first time.Time) *atomic.Pointer[time.Time] {
+	var latest atomic.Pointer[time.Time]
+	latest.Store(&first)
+	return &latest
 }
 
 // TakeBaseline notes every object that exists now.
 func TakeBaseline(ctx context.Context, client *kube.Client) (Baseline, error) {
+	began := time.Now()
 	api, err := client.Discover(ctx)
 	if err != nil {
 		return Baseline{}, err
 	}
 	listing := client.List(ctx, api.Kinds, "")
-	b := Baseline{uids: sets.New[types.UID](), namespaces: sets.New[string](), unlisted: sets.New[kube.Kind](), taken: time.Now()}
+	b := Baseline{uids: sets.New[types.UID](), namespaces: sets.New[string](), unlisted: sets.New[kube.Kind](), taken: time.Now(), matched: startingAt(began)}
 	// The API server makes these in the background, and some may be yet to come.
 	b.namespaces.Insert(systemNamespaces()...)
 	for _, o := range listing.Objects {

@@ -5,6 +5,7 @@ package cleanup
 import (
 	"context"
 	"sync"
+	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -60,20 +61,35 @@ func (c Cluster) deleteAndNote(ctx context.Context, actor string, o kube.Object,
 // A Finisher completes deletions in the background.
 type Finisher struct {
 	Cluster
-	timer    controllerTimer
-	lifetime context.Context //nolint:containedctx // It bounds work that outlives the call that began it.
-	stop     context.CancelFunc
-	running  sync.WaitGroup
+	timer      controllerTimer
+	aggregated aggregatedGroups
+	lifetime   context.Context //nolint:containedctx // It bounds work that outlives the call that began it.
+	stop       context.CancelFunc
+	running    sync.WaitGroup
 
 	mu sync.Mutex
-	// active holds the objects being worked on, and for a namespace whether its pods are finished too.
-	active map[types.UID]bool
+	// active holds the objects being worked on.
+	active map[types.UID]*task
+}
+
+type task struct {
+	// finishPods is set for a namespace whose pods are finished too.
+	finishPods atomic.Bool
+	// wake makes a sweep look again.
+	wake chan struct{}
+}
+
+func (t *task) awaken() {
+	select {
+	case t.wake <- struct{}{}:
+	default:
+	}
 }
 
 // NewFinisher returns a Finisher that does nothing until asked.
 func NewFinisher(cluster Cluster) *Finisher {
 	lifetime, stop := context.WithCancel(context.Background())
-	return &Finisher{Cluster: cluster, timer: controllerTimer{audit: cluster.Audit}, lifetime: lifetime, stop: stop, active: map[types.UID]bool{}}
+	return &Finisher{Cluster: cluster, timer: controllerTimer{audit: cluster.Audit}, lifetime: lifetime, stop: stop, active: map[types.UID]*task{}}
 }
 
 // Stop ends all work, and waits for it.
@@ -84,54 +100,66 @@ func (f *Finisher) Stop() {
 	f.running.Wait()
 }
 
-// spawn runs work unless the same key is being worked on.
-func (f *Finisher) spawn(key types.UID, finishPods bool, work func(context.Context)) {
+// spawn runs work unless the same key is being worked on, and returns the task either way.
+func (f *Finisher) spawn(key types.UID, work func(context.Context, *task)) *task {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	already, active := f.active[key]
-	f.active[key] = already || finishPods
-	if active || f.lifetime.Err() != nil {
-		return
+	if t, active := f.active[key]; active {
+		return t
 	}
+	t := &task{wake: make(chan struct{}, 1)}
+	if f.lifetime.Err() != nil {
+		return t
+	}
+	f.active[key] = t
 	f.running.Add(1)
 	go func() {
 		defer f.running.Done()
-		work(f.lifetime)
+		work(f.lifetime, t)
 		f.mu.Lock()
 		defer f.mu.Unlock()
 		delete(f.active, key)
 	}()
+	return t
 }
 
-func (f *Finisher) finishesPodsOf(namespace kube.Object) bool {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	return f.active[namespace.UID]
-}
-
-func (f *Finisher) watch(kind kube.Kind, terminating func(kube.Object)) {
+// watch begins to follow a kind, unless that has begun already.
+func (f *Finisher) watch(kind kube.Kind, changed func(o kube.Object, gone bool)) {
 	source := f.Client.Metadata.Resource(kind.GroupVersionResource)
-	f.spawn(types.UID("watch "+kind.Resource), false, func(ctx context.Context) {
+	f.spawn(types.UID("watch "+kind.Resource), func(ctx context.Context, _ *task) {
 		kube.Follow(ctx, source, func(object *metav1.PartialObjectMetadata, gone bool) {
-			if o := (kube.Object{Kind: kind, ObjectMeta: object.ObjectMeta}); o.Terminating() && !gone {
-				terminating(o)
-			}
+			changed(kube.Object{Kind: kind, ObjectMeta: object.ObjectMeta}, gone)
 		}, func(error) {})
+	})
+}
+
+// watchAPIServices has every sweep look again when one changes, since it may have become available.
+func (f *Finisher) watchAPIServices() {
+	f.watch(apiServiceKind(), func(kube.Object, bool) {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		for _, t := range f.active {
+			t.awaken()
+		}
 	})
 }
 
 // WatchNamespaces sweeps every namespace that anybody deletes.
 func (f *Finisher) WatchNamespaces() {
-	f.watch(kube.NamespaceKind(), func(namespace kube.Object) { f.Sweep(namespace, false) })
+	f.watch(kube.NamespaceKind(), func(namespace kube.Object, gone bool) {
+		if namespace.Terminating() && !gone {
+			f.sweep(namespace)
+		}
+	})
 }
 
 // WatchPods finishes every pod that waits for a kubelet, and has none.
 func (f *Finisher) WatchPods() {
-	f.watch(kube.PodKind(), func(pod kube.Object) {
-		if !pod.InGracePeriod() {
+	f.watch(kube.PodKind(), func(pod kube.Object, gone bool) {
+		if gone || !pod.InGracePeriod() {
 			return
 		}
-		f.spawn(pod.UID, false, func(ctx context.Context) {
+		f.spawn(pod.UID, func(ctx context.Context, _ *task) {
 			// A webhook that refuses now may be served later, and a simulated node may be deleted.
 			_ = kube.Poll(ctx, func() (bool, error) {
 				return (f.Nodes == nil || !f.Nodes.Tends(pod)) && f.finishPod(ctx, pod) == nil, nil

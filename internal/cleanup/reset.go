@@ -25,6 +25,8 @@ const (
 	// policyRefresh allows for the API server reloading its admission policies only
 	// once a second. Nothing shows that it has.
 	policyRefresh = 1200 * time.Millisecond
+	// lateLanding allows for a write that reaches etcd after its request has been given up, and logged.
+	lateLanding = 2 * time.Second
 )
 
 // Reset removes every object that is neither in the baseline nor maintained by
@@ -36,9 +38,10 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	// obstacle is from the last pass that the deadline did not cut short.
 	var obstacle error
 	var kinds []kube.Kind
-	var policySeen time.Time
+	var policySeen, passBegan time.Time
 	err := kube.Poll(ctx, func() (bool, error) {
 		complete := len(kinds) == 0
+		passBegan = time.Now()
 		left, err := r.pass(ctx, kinds)
 		if ctx.Err() == nil {
 			obstacle = errors.Join(err, remaining(left))
@@ -46,7 +49,7 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 		if slices.ContainsFunc(left, isAdmissionPolicy) {
 			policySeen = time.Now()
 		}
-		// Only a pass over every kind can end it. Those between follow what is left.
+		// Only a pass over every kind that may have changed can end it. Those between follow what is left.
 		kinds = nil
 		for _, o := range left {
 			if !slices.Contains(kinds, o.Kind) && err == nil {
@@ -58,11 +61,14 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	if err != nil && obstacle != nil {
 		lines := strings.Split(obstacle.Error(), "\n")
 		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(lines[:min(len(lines), maxObstacles)], "\n  "))
-	} else if err == nil && f.Nodes != nil {
-		// This comes last, since a test's webhook or policy could have refused it.
-		return f.Nodes.Restore(ctx)
+	} else if err != nil {
+		return err
 	}
-	return err
+	if baseline.matched.Store(&passBegan); f.Nodes == nil {
+		return nil
+	}
+	// This comes last, since a test's webhook or policy could have refused it.
+	return f.Nodes.Restore(ctx)
 }
 
 func isAdmissionPolicy(o kube.Object) bool {
@@ -81,15 +87,18 @@ type reset struct {
 	baseline Baseline
 }
 
-// pass takes the next step for each unwanted object of the kinds, or of all
-// kinds if none is given, and returns those objects.
+// pass takes the next step for each unwanted object of the kinds, or if none is given
+// of all that may have changed, and returns those objects.
 func (r reset) pass(ctx context.Context, kinds []kube.Kind) ([]kube.Object, error) {
 	if len(kinds) == 0 {
 		api, err := r.Client.Discover(ctx)
 		if err != nil {
 			return nil, err
 		}
-		kinds = api.Kinds
+		if kinds = api.Kinds; r.logWorks(ctx) {
+			written, complete := r.Audit.WrittenSince(r.baseline.matched.Load().Add(-lateLanding))
+			kinds = r.narrow(ctx, kinds, written, complete)
+		}
 	}
 	listing := r.Client.List(ctx, kinds, "")
 	unwanted := kube.Filter(listing.Objects, func(o kube.Object) bool { return !r.baseline.keeps(o, r.Cluster) })
@@ -144,7 +153,7 @@ func (r reset) remove(ctx context.Context, o kube.Object) error {
 	if !o.Kind.Is("namespaces") {
 		return nil
 	}
-	r.Sweep(o, true)
+	r.Sweep(o)
 	namespace, err := r.Client.CoreV1().Namespaces().Get(ctx, o.Name, metav1.GetOptions{})
 	if err != nil || namespace.UID != o.UID || slices.Contains(namespace.Spec.Finalizers, corev1.FinalizerKubernetes) {
 		return nil //nolint:nilerr // The next pass sees whether it is still there.

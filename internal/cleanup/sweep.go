@@ -25,22 +25,25 @@ const (
 	blindDelayWithWebhook = 7 * time.Second
 )
 
-// Sweep begins to empty and finalize a terminating namespace.
-func (f *Finisher) Sweep(namespace kube.Object, finishPods bool) {
+// Sweep begins to empty and finalize a terminating namespace, and to finish its pods. If that has begun, it hurries it.
+func (f *Finisher) Sweep(namespace kube.Object) {
+	t := f.sweep(namespace)
+	t.finishPods.Store(true)
+	t.awaken()
+}
+
+func (f *Finisher) sweep(namespace kube.Object) *task {
 	f.timer.saw(namespace.Name, time.Now())
-	f.spawn(namespace.UID, finishPods, func(ctx context.Context) {
-		s := sweep{Finisher: f, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
-		// A failure may pass, and if it lasts WaitForDeletion explains it.
-		_ = kube.Poll(ctx, func() (bool, error) {
-			done, err := s.pass(ctx, f.finishesPodsOf(namespace))
-			return done && err == nil, nil
-		})
+	return f.spawn(namespace.UID, func(ctx context.Context, t *task) {
+		s := sweep{Finisher: f, task: t, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
+		s.repeat(ctx)
 	})
 }
 
 // A sweep is the work on one namespace.
 type sweep struct {
 	*Finisher
+	*task
 	namespace kube.Object
 	began     time.Time
 
@@ -48,28 +51,36 @@ type sweep struct {
 	// admitted just before may land later. earlier holds those, once asked is set.
 	earlier []string
 	asked   bool
+	// logged is set if the audit log was working when it was last checked.
+	logged bool
 	// empty holds the kinds that were found empty after the last of them.
 	empty map[kube.Kind]bool
 }
 
-// pass deletes what is there, and reports whether the work is over.
-func (s *sweep) pass(ctx context.Context, finishPods bool) (bool, error) {
+// pass deletes what is there. It drops its errors, because they may pass, and WaitForDeletion explains those that last.
+func (s *sweep) pass(ctx context.Context) outcome {
 	settled, err := s.writesSettled(ctx)
 	if err != nil {
-		return false, err
+		return outcome{obstructed: true}
 	}
 	api, err := s.Client.Discover(ctx)
 	if err != nil {
-		return false, err
+		return outcome{obstructed: true}
+	} else if len(api.Unavailable) > 0 {
+		s.watchAPIServices()
 	}
 	kinds := slices.DeleteFunc(api.Kinds, func(kind kube.Kind) bool { return s.empty[kind] })
+	if s.logged {
+		written, complete := s.Audit.WrittenIn(s.namespace.Name)
+		kinds = s.narrow(ctx, kinds, written, complete)
+	}
 	listing := s.Client.List(ctx, kinds, s.namespace.Name)
 	// Checked after listing, so that nothing listed belongs to a successor of the same name.
 	namespace, err := s.Client.CoreV1().Namespaces().Get(ctx, s.namespace.Name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
-		return false, err
+		return outcome{obstructed: true}
 	} else if err != nil || namespace.UID != s.namespace.UID || !slices.Contains(namespace.Spec.Finalizers, corev1.FinalizerKubernetes) {
-		return true, nil //nolint:nilerr // NotFound is the goal.
+		return outcome{over: true}
 	}
 
 	for _, kind := range kinds {
@@ -81,21 +92,28 @@ func (s *sweep) pass(ctx context.Context, finishPods bool) (bool, error) {
 	for _, failed := range listing.Failed {
 		s.empty[failed.Kind] = false
 	}
-	if len(listing.Objects) > 0 {
-		return false, s.delete(ctx, listing, finishPods)
+	switch {
+	case len(listing.Objects) > 0:
+		return outcome{left: listing, obstructed: s.delete(ctx, listing) != nil}
+	case len(listing.Failed) > 0 || len(api.Unavailable) > 0:
+		return outcome{obstructed: true}
+	case !settled || s.timer.busy(namespace.Name, time.Now()):
+		return outcome{}
 	}
-	if !settled || len(listing.Failed) > 0 || len(api.Unavailable) > 0 || s.timer.busy(namespace.Name, time.Now()) {
-		return false, nil
-	}
+	err = s.finalize(ctx, namespace)
+	return outcome{over: err == nil, obstructed: err != nil && !apierrors.IsConflict(err)}
+}
+
+func (s *sweep) finalize(ctx context.Context, namespace *corev1.Namespace) error {
 	namespace.Spec.Finalizers = slices.DeleteFunc(namespace.Spec.Finalizers, func(name corev1.FinalizerName) bool { return name == corev1.FinalizerKubernetes })
-	return true, s.record(ctx, audit.Action{Actor: sweeper, Verb: audit.FinalizerRemoved, Reason: audit.NamespaceEmpty}, s.namespace, func(ctx context.Context) (bool, error) {
+	return s.record(ctx, audit.Action{Actor: sweeper, Verb: audit.FinalizerRemoved, Reason: audit.NamespaceEmpty}, s.namespace, func(ctx context.Context) (bool, error) {
 		_, err := s.Client.CoreV1().Namespaces().Finalize(ctx, namespace, metav1.UpdateOptions{})
 		return err == nil, err
 	})
 }
 
-func (s *sweep) delete(ctx context.Context, listing kube.Listing, finishPods bool) error {
-	objects := listing.Objects
+func (s *sweep) delete(ctx context.Context, listing kube.Listing) error {
+	objects, finishPods := listing.Objects, s.finishPods.Load()
 	if s.PodsFirst() && slices.ContainsFunc(objects, kube.Object.IsPod) {
 		objects = kube.Filter(objects, kube.Object.IsPod)
 	}
@@ -118,7 +136,7 @@ func (s *sweep) writesSettled(ctx context.Context) (bool, error) {
 	if s.asked && len(s.earlier) == 0 {
 		return true, nil
 	}
-	if s.Audit == nil || s.Audit.Check(ctx, s.Client) != nil {
+	if s.logged = s.logWorks(ctx); !s.logged {
 		return s.blindDelayOver(ctx)
 	}
 	writes, err := s.Audit.Writes(s.namespace.Name)

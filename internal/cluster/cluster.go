@@ -17,9 +17,11 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/establish"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -52,6 +54,7 @@ type Cluster struct {
 
 	// The steps of Start set these.
 	paths           map[string]string
+	serverVersion   binaries.Version
 	schedulerBinary string
 	chosen          choice
 	guard           *process.Guard
@@ -59,6 +62,8 @@ type Cluster struct {
 	client          *kube.Client
 	scheme          *runtime.Scheme
 	reporter        *report.Reporter
+	// establisher is nil if the API server establishes its own CRDs.
+	establisher *establish.Establisher
 	// guest is nil unless another kcmenv process runs the cluster.
 	guest *attach.Guest
 	// These two are nil without nodes.
@@ -85,7 +90,7 @@ func newCluster(cfg config.Config, p *plane.Plane) *Cluster {
 func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, error) {
 	c := newCluster(cfg, p)
 	steps := map[config.Host][]step{
-		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.startNodes, c.install, c.startOwnControllers, c.awaitScheduler, c.startFinisher, c.offer},
+		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.startEstablisher, c.startNodes, c.install, c.startOwnControllers, c.awaitScheduler, c.startFinisher, c.offer},
 		config.Existing: {c.readManifests, c.makeGuard, c.attach, c.connect, c.findHost, c.joinHost, c.meetExisting, c.install, c.takeGuestsBaseline},
 		config.Alone:    {c.makeGuard, c.attach, c.connect, c.findHost, c.startAlone},
 		config.Visited:  {c.makeGuard, c.attach, c.connect, c.learnVersion, c.findHost, c.joinHost},
@@ -147,7 +152,7 @@ func (c *Cluster) makeGuard(context.Context) (err error) {
 
 func (c *Cluster) planeOptions() plane.Options {
 	return plane.Options{
-		Config: c.config, Paths: c.paths, Signer: c.chosen.selection.Has(controllers.CSRSigning),
+		Config: c.config, Paths: c.paths, Version: c.serverVersion, Signer: c.chosen.selection.Has(controllers.CSRSigning),
 		Guard: c.guard, Record: c.record, Logger: c.logger,
 	}
 }
@@ -213,6 +218,14 @@ func (c *Cluster) findOwner(owner metav1.OwnerReference) (kube.Object, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), searchPatience)
 	defer cancel()
 	return c.client.FindOwner(ctx, owner)
+}
+
+func (c *Cluster) startEstablisher(context.Context) error {
+	if c.server.LeavesEstablishing {
+		c.establisher = establish.Start(c.client)
+		c.onStop(neverFails(c.establisher.Stop))
+	}
+	return nil
 }
 
 func (c *Cluster) install(ctx context.Context) error {

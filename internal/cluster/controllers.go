@@ -53,7 +53,7 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 	} else {
 		found, err = fetcher.Resolve(ctx, request)
 	}
-	if c.paths, c.chosen.version = found.Paths, found.Server; err != nil {
+	if c.paths, c.serverVersion, c.chosen.version = found.Paths, found.Server, found.Server; err != nil {
 		return err
 	}
 	// Each of these costs a process start, so they run side by side.
@@ -167,7 +167,8 @@ func (c *Cluster) runControllers(ctx context.Context, cfg config.Config, chosen 
 		out, errOut := cfg.Output(cfg.Manager.Out, cfg.Manager.Err)
 		now.manager, err = kcm.Start(ctx, kcm.Options{
 			Binary: chosen.binary, Controllers: chosen.selection, Server: facts, Nodes: c.config.HasNodes(), Args: cfg.Manager.Args, Out: out, Err: errOut,
-			Client: c.client, Collector: c.server.Collector, Others: c.server.Manager, Guard: c.guard, Timeout: cfg.StartTimeout, Logger: c.logger,
+			Client: c.client, Collector: c.server.Collector, Others: c.server.Manager, Establisher: c.establisher, Audit: c.server.Audit,
+			Guard: c.guard, Timeout: cfg.StartTimeout, Logger: c.logger,
 		})
 	}
 	c.mu.Lock()

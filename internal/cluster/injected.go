@@ -27,6 +27,7 @@ func Inject(ctx context.Context, cfg config.Config, server string, args []string
 	if err := c.makeGuard(ctx); err != nil {
 		return err
 	}
+	c.serverVersion, _ = binaries.ServerVersion(ctx, server) // The launch tells better what is wrong with it.
 	launched, err := plane.Launch(c.planeOptions(), args)
 	if err != nil {
 		return errors.Join(err, c.Stop())
@@ -55,7 +56,7 @@ func Inject(ctx context.Context, cfg config.Config, server string, args []string
 }
 
 // serveLaunched cannot hold the launcher back, which goes on as soon as the server is healthy.
-// So the binaries are checked while the server starts, and the nodes exist before it is healthy.
+// So the binaries are checked while the server starts, and all but the controllers work before it is healthy.
 func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, lastLook func()) error {
 	awaitServing := func(ctx context.Context) (err error) {
 		ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
@@ -65,7 +66,7 @@ func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, l
 		}
 		return err
 	}
-	if err := take(ctx, c.findBinaries, awaitServing, c.connect, c.startNodes, c.startFinisher); err != nil {
+	if err := take(ctx, c.findBinaries, awaitServing, c.connect, c.startEstablisher, c.startNodes, c.startFinisher); err != nil {
 		return err
 	}
 

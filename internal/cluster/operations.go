@@ -148,7 +148,7 @@ func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespa
 			return err
 		}
 	} else if !c.Foreign() {
-		c.finisher.Sweep(o, true)
+		c.finisher.Sweep(o)
 	}
 	return c.WaitForDeletion(ctx, namespace)
 }

@@ -74,6 +74,24 @@ func TestEtcdTimingYieldsToTheCaller(t *testing.T) {
 	}
 }
 
+func TestEstablishingIsLeftToUsOnlyWhereThatIsSafe(t *testing.T) {
+	for name, test := range map[string]struct {
+		args  []string
+		minor int
+		want  bool
+	}{
+		"untouched":                                {[]string{"--endpoint-reconciler-type=none"}, 34, true},
+		"the caller's count":                       {[]string{"--apiserver-count", "1"}, 34, false},
+		"the count's other use":                    {[]string{"--endpoint-reconciler-type=master-count"}, 34, false},
+		"an unknown version":                       {nil, 0, false},
+		"a version that may have dropped the flag": {nil, 99, false},
+	} {
+		if got := flags.LeaveEstablishing(flags.FromCommandLine(test.args), test.minor); len(got) > 0 != test.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}
+
 func TestPodsFirst(t *testing.T) {
 	for _, test := range []struct {
 		version string

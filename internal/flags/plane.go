@@ -17,6 +17,20 @@ func Etcd(given Given) map[string]string {
 	return map[string]string{"heartbeat-interval": "10", "election-timeout": "100"}
 }
 
+// The API servers of these minor versions of Kubernetes 1 are known to take --apiserver-count.
+// The flag is deprecated, and --help does not list it.
+const oldestCounting, newestCounting = 30, 38
+
+// LeaveEstablishing returns the flags that make an API server wait five seconds before it
+// establishes a CRD, so that package establish can. It returns none where they could do harm.
+func LeaveEstablishing(given Given, minor int) map[string]string {
+	// The count has one other use, in that reconciler.
+	if minor < oldestCounting || minor > newestCounting || given.Decided("apiserver-count") || given.Value("endpoint-reconciler-type") == "master-count" {
+		return nil
+	}
+	return map[string]string{"apiserver-count": "2"}
+}
+
 // Audit returns the API server's flags for our audit log.
 func Audit(policyFile, logFile string) map[string]string {
 	return map[string]string{

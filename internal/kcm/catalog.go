@@ -13,7 +13,7 @@ import (
 func ReadCatalog(ctx context.Context, binary string, startTimeout time.Duration) (controllers.Catalog, error) {
 	ctx, cancel := binaries.WithPatience(ctx, startTimeout)
 	defer cancel()
-	help, err := binaries.Output(ctx, binary, "--help")
+	help, err := binaries.Ask(ctx, binaries.ControllerManager, binary, "--help")
 	if err != nil {
 		return controllers.Catalog{}, err
 	}

@@ -21,10 +21,15 @@ const (
 // A collector keeps the garbage collector's process in step with the CRDs.
 type collector struct {
 	*program
+	arrivals
 	crds *crds
-	// downSince is when a stream of CRDs began to keep the collector down. Only crdChanged uses it.
+	// downSince is when a stream of CRDs began to keep the collector down. It needs mu.
 	downSince time.Time
 	hasRun    bool
+}
+
+func newCollector(p *program, starting *progress) *collector {
+	return &collector{program: p, crds: newCRDs(starting), arrivals: arrivals{heard: make(chan struct{}), turnDue: make(chan struct{}, 1)}}
 }
 
 // crdChanged restarts the collector for a new or changed kind. After a removal a

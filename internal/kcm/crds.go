@@ -12,6 +12,7 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -74,25 +75,33 @@ type removals map[schema.GroupVersionKind]time.Time
 type crds struct {
 	mu      sync.Mutex
 	present map[string]crd
+	uids    sets.Set[types.UID]
 	// removed holds the kinds that went away since the collector last started.
-	removed removals
-	warmed  map[crd]bool
+	removed  removals
+	warmed   map[crd]bool
+	progress *progress
 }
 
-func newCRDs() *crds {
-	return &crds{present: map[string]crd{}, removed: removals{}, warmed: map[crd]bool{}}
+func newCRDs(starting *progress) *crds {
+	return &crds{present: map[string]crd{}, uids: sets.New[types.UID](), removed: removals{}, warmed: map[crd]bool{}, progress: starting}
+}
+
+func (c *crds) has(uid types.UID) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.uids.Has(uid)
 }
 
 // observe reports whether a kind has come, gone or changed its versions. A new CRD
 // counts at once, because its first object can be written before a watcher hears
 // that it is established.
-func (c *crds) observe(definition *apiextensionsv1.CustomResourceDefinition, gone bool) bool {
-	now := summarize(definition)
+func (c *crds) observe(now crd, gone bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	before := c.present[now.name]
 	if gone {
 		delete(c.present, now.name)
+		c.uids.Delete(now.uid)
 		delete(c.warmed, before)
 		for _, kind := range now.kinds() {
 			c.removed[kind] = time.Now()
@@ -100,6 +109,7 @@ func (c *crds) observe(definition *apiextensionsv1.CustomResourceDefinition, gon
 		return true
 	}
 	c.present[now.name] = now
+	c.uids.Insert(now.uid)
 	for _, kind := range now.kinds() {
 		delete(c.removed, kind)
 	}
@@ -153,15 +163,20 @@ func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) erro
 		warmed := c.warmed[definition]
 		c.warmed[definition] = true
 		c.mu.Unlock()
-		switch kind, found := api.Find(definition.groupKind); {
-		case found && definition.webhook != "":
-			group.Go(func() error { return definition.stall(ctx, client, kind) })
-		case found && !warmed:
-			group.Go(func() error {
-				_, _ = cachedVersions(ctx, client, kind) // A failure costs only that second.
-				return nil
-			})
+		kind, found := api.Find(definition.groupKind)
+		if !found || warmed && definition.webhook == "" {
+			continue
 		}
+		group.Go(func() error {
+			if !warmed {
+				defer c.progress.note()
+			}
+			if definition.webhook != "" {
+				return definition.stall(ctx, client, kind)
+			}
+			_, _ = cachedVersions(ctx, client, kind) // A failure costs only that second.
+			return nil
+		})
 	}
 	return group.Wait()
 }

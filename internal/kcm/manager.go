@@ -16,11 +16,14 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
+	"github.com/kcmenv/envtest-kcm/internal/establish"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -42,7 +45,12 @@ type Options struct {
 	Client            *kube.Client
 	Collector, Others *rest.Config
 
-	Guard   *process.Guard
+	// Establisher is nil unless this process establishes the CRDs. Audit is nil unless the log is kcmenv's.
+	Establisher *establish.Establisher
+	Audit       *audit.Log
+
+	Guard *process.Guard
+	// Timeout is how long a start may go without progress.
 	Timeout time.Duration
 	Logger  *logging.Logger
 }
@@ -52,6 +60,7 @@ type Manager struct {
 	options   Options
 	collector *collector
 	others    *program
+	progress  progress
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
@@ -68,13 +77,14 @@ func Start(ctx context.Context, o Options) (*Manager, error) {
 		m.others, err = newProgram(o, "kube-controller-manager", others, o.Others)
 	}
 	if !collecting.Empty() && err == nil {
-		m.collector = &collector{crds: newCRDs()}
-		m.collector.program, err = newProgram(o, "kube-controller-manager-gc", collecting, o.Collector)
+		var p *program
+		p, err = newProgram(o, "kube-controller-manager-gc", collecting, o.Collector)
+		m.collector = newCollector(p, &m.progress)
 	}
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, o.Timeout, fmt.Errorf("%w after %s; %s", errNotReady, o.Timeout, cure.RaiseTimeout))
+	ctx, cancel := m.progress.patient(ctx, o.Timeout, fmt.Errorf("%w after %s; %s", errNotReady, o.Timeout, cure.RaiseTimeout))
 	defer cancel()
 	if err := m.start(ctx); err != nil {
 		_ = m.Stop() // It could only repeat err.
@@ -119,11 +129,19 @@ func (m *Manager) start(ctx context.Context) error {
 // they would otherwise back off for up to a minute after it is back.
 func (m *Manager) followCRDs(lifetime context.Context) (listed func(context.Context) error) {
 	first := make(chan error, 1)
-	source := m.options.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions()
+	if m.collector != nil && m.options.Establisher != nil {
+		m.options.Establisher.SetGate(func(ctx context.Context, crd types.UID) {
+			ctx, cancel := context.WithCancel(ctx)
+			defer cancel()
+			defer context.AfterFunc(lifetime, cancel)()
+			m.collector.awaitAware(ctx, crd)
+		})
+		m.background(func() { m.collector.takeTurns(lifetime) })
+	}
 	m.background(func() {
-		kube.Follow(lifetime, source, func(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
-			if m.collector != nil && m.collector.crds.observe(definition, gone) {
-				m.collector.crdChanged(gone)
+		kube.FollowCRDs(lifetime, m.options.Client, func(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
+			if m.collector != nil {
+				m.collector.observe(definition, gone)
 			}
 		}, func(err error) {
 			if kube.Unreachable(err) {
@@ -200,8 +218,11 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 	if m.collector == nil {
 		return errNoCollector
 	}
-	ctx, cancel := kube.WithDefaultTimeout(ctx, m.options.Timeout)
-	defer cancel()
+	if _, limited := ctx.Deadline(); !limited {
+		var cancel context.CancelFunc
+		ctx, cancel = m.progress.patient(ctx, m.options.Timeout, context.DeadlineExceeded)
+		defer cancel()
+	}
 	m.collector.Resume()
 	if err := m.collector.AwaitReady(ctx); err != nil {
 		return fmt.Errorf("wait for the garbage collector: %w", err)

@@ -8,6 +8,7 @@ import (
 	"io"
 	"net"
 	"net/http"
+	"sync/atomic"
 	"time"
 
 	"k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
@@ -37,9 +38,10 @@ type Client struct {
 	Dynamic    dynamic.Interface
 	Extensions clientset.Interface
 
-	config *rest.Config
-	http   *http.Client
-	dialer *connrotation.Dialer
+	config     *rest.Config
+	http       *http.Client
+	dialer     *connrotation.Dialer
+	discovered atomic.Pointer[discovered]
 }
 
 // NewClient returns a Client that acts as config's user.

@@ -2,8 +2,11 @@ package kube
 
 import (
 	"context"
+	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -71,4 +74,39 @@ func Follow[T metav1.Object, L List](ctx context.Context, source Source[L], chan
 			}
 		}
 	}
+}
+
+// FollowCRDs is Follow for CustomResourceDefinitions. Their schemas can take many megabytes,
+// so they are not kept. changed is given a whole CRD, which it may keep and whose status it may change.
+func FollowCRDs(ctx context.Context, c *Client, changed func(crd *apiextensionsv1.CustomResourceDefinition, gone bool), listed func(error)) {
+	Follow(ctx, c.Extensions.ApiextensionsV1().CustomResourceDefinitions(), func(crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
+		whole := *crd
+		whole.Status = *crd.Status.DeepCopy()
+		crd.Annotations, crd.Spec.Versions = nil, slices.Clone(crd.Spec.Versions)
+		for i := range crd.Spec.Versions {
+			crd.Spec.Versions[i].Schema = nil
+		}
+		changed(&whole, gone)
+	}, listed)
+}
+
+// AwaitChange returns when, since a listing of a namespace, an object has changed of a kind that
+// it had objects of. It also returns when a watch fails, or ctx ends.
+func (c *Client) AwaitChange(ctx context.Context, listed Listing, namespace string) {
+	ctx, changed := context.WithCancel(ctx)
+	defer changed()
+	var watches errgroup.Group
+	for kind, version := range listed.versions {
+		watches.Go(func() error {
+			defer changed()
+			events, err := c.resource(kind, namespace).Watch(ctx, metav1.ListOptions{ResourceVersion: version})
+			if err == nil {
+				defer events.Stop()
+				<-events.ResultChan()
+			}
+			return err
+		})
+	}
+	<-ctx.Done()
+	_ = watches.Wait() // The caller lists again, whatever the reason.
 }

@@ -64,23 +64,26 @@ func (a API) Find(groupKind schema.GroupKind) (Kind, bool) {
 // Serves reports whether a kind is served at a particular version.
 func (a API) Serves(gvk schema.GroupVersionKind) bool { return a.served[gvk] }
 
-func (c *Client) discovery(ctx context.Context) (*discovery.DiscoveryClient, error) {
-	transport := cmp.Or(c.http.Transport, http.DefaultTransport)
-	return discovery.NewDiscoveryClientForConfigAndClient(c.config, &http.Client{Transport: WithContext(ctx, transport)})
+// transport makes requests that end with ctx, because the discovery client takes none.
+func (c *Client) transport(ctx context.Context) http.RoundTripper {
+	return WithContext(ctx, cmp.Or(c.http.Transport, http.DefaultTransport))
+}
+
+func (c *Client) discovery(transport http.RoundTripper) (*discovery.DiscoveryClient, error) {
+	return discovery.NewDiscoveryClientForConfigAndClient(c.config, &http.Client{Transport: transport})
 }
 
 // Version asks the server for its version.
 func (c *Client) Version(ctx context.Context) (*version.Info, error) {
-	client, err := c.discovery(ctx)
+	client, err := c.discovery(c.transport(ctx))
 	if err != nil {
 		return nil, err
 	}
 	return client.ServerVersion()
 }
 
-// Discover asks the server afresh, the way that the controllers do.
-func (c *Client) Discover(ctx context.Context) (API, error) {
-	client, err := c.discovery(ctx)
+func (c *Client) discoverThrough(transport http.RoundTripper) (API, error) {
+	client, err := c.discovery(transport)
 	if err != nil {
 		return API{}, err
 	}

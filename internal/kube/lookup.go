@@ -20,7 +20,7 @@ func (c *Client) Lookup(ctx context.Context, kind, namespace, name string) (Obje
 	if err != nil {
 		return Object{}, err
 	}
-	discovery, err := c.discovery(ctx)
+	discovery, err := c.discovery(c.transport(ctx))
 	if err != nil {
 		return Object{}, err
 	}

@@ -29,10 +29,15 @@ func Poll(ctx context.Context, done func() (bool, error)) error {
 		if ok, err := done(); ok || err != nil {
 			return err
 		}
-		if !Sleep(ctx, min(firstPause+time.Since(began)/pauseShare, longestPause)) {
+		if !Sleep(ctx, PauseAfter(time.Since(began))) {
 			return ctx.Err()
 		}
 	}
+}
+
+// PauseAfter returns how long Poll pauses once it has waited for a time.
+func PauseAfter(waited time.Duration) time.Duration {
+	return min(firstPause+waited/pauseShare, longestPause)
 }
 
 // WithDefaultTimeout gives ctx a deadline if it has none.

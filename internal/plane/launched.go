@@ -33,9 +33,9 @@ type Launched struct {
 	// Audit is nil unless the audit log is ours. The caller must close it.
 	Audit *audit.Log
 
-	given flags.Given
-	nodes bool
-	ca    *authority
+	given                     flags.Given
+	nodes, leavesEstablishing bool
+	ca                        *authority
 
 	stop context.CancelFunc
 	// death is set before ended is closed.
@@ -58,6 +58,9 @@ func Launch(o Options, args []string) (l *Launched, err error) {
 	}
 	added := map[string]string{clientCAFlag: l.ca.bundleFile}
 	maps.Copy(added, advertising(l.given, net.IPv4zero.String()))
+	leaving := flags.LeaveEstablishing(l.given, o.Version.Minor)
+	l.leavesEstablishing = len(leaving) > 0
+	maps.Copy(added, leaving)
 	// As in the library, the server is killed outright, which open watches cannot hold up.
 	var patience time.Duration
 	if flags.BuffersAudit(l.given) {
@@ -70,7 +73,7 @@ func Launch(o Options, args []string) (l *Launched, err error) {
 	}
 	maps.Copy(added, auditFlags)
 	running, err := o.Guard.Start(process.Command{
-		Path: o.Paths[binaries.APIServer], Args: flags.Append(args, added), Env: serverEnv(o), Log: log, Out: os.Stdout, Err: os.Stderr,
+		Path: o.Paths[binaries.APIServer], Args: flags.Append(args, added), Log: log, Out: os.Stdout, Err: os.Stderr,
 	})
 	if err != nil {
 		return nil, err
@@ -99,7 +102,7 @@ func (l *Launched) Stop() error {
 
 // AwaitServing returns once the server answers, which is well before the launcher finds it healthy.
 func (l *Launched) AwaitServing(ctx context.Context) (Server, error) {
-	s := Server{Audit: l.Audit, Facts: func() flags.ServerFacts { return factsOf(l.given, l.ca) }}
+	s := Server{Audit: l.Audit, LeavesEstablishing: l.leavesEstablishing, Facts: func() flags.ServerFacts { return factsOf(l.given, l.ca) }}
 	var failure error
 	err := kube.Poll(ctx, func() (bool, error) {
 		failure = l.connect(ctx, &s)

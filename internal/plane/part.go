@@ -1,6 +1,7 @@
 package plane
 
 import (
+	"context"
 	"errors"
 	"io"
 	"os"
@@ -14,11 +15,15 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
 // hookFlag is the name under which a part waits among its process's flags. It sorts before every real one.
 const hookFlag = ""
+
+// healthPoll replaces envtest's 100 ms, half of which each process would spend waiting to be noticed.
+const healthPoll = 15 * time.Millisecond
 
 var errUnknownEnvtest = errors.New("this version of controller-runtime launches its processes in a way that kcmenv does not know; update kcmenv")
 
@@ -30,9 +35,10 @@ var errUnknownEnvtest = errors.New("this version of controller-runtime launches 
 // is never passed, and when asked, puts a wrapper into envtest's state for that launch.
 type part struct {
 	Options
-	// owner is the *envtest.Etcd or *envtest.APIServer, and the next three belong to it.
+	// owner is the *envtest.Etcd or *envtest.APIServer, and the next four belong to it.
 	owner    reflect.Value
 	stop     func() error
+	path     *string
 	out, err *io.Writer
 
 	log          *process.Log
@@ -72,6 +78,20 @@ func (p *Plane) addPart(part *part, name string, args *envtest.Arguments) (err e
 	return nil
 }
 
+// quickToHelp returns a path that runs the binary, but has its answer ready for the --help
+// that envtest asks for before each launch. Failing that, it returns the binary's own.
+func (p *part) quickToHelp(ctx context.Context) string {
+	if p.Guard.Unguarded() != nil {
+		return *p.path
+	}
+	if help := binaries.Help(ctx, p.log.Name(), *p.path); help != "" {
+		if script, err := p.Guard.WithHelp(*p.path, help, p.wrap.SpareFolder); err == nil {
+			return script
+		}
+	}
+	return *p.path
+}
+
 // state returns a pointer to envtest's unexported state of the latest launch, or the
 // zero Value. TestDriftInLaunches checks this against each controller-runtime.
 func (p *part) state() reflect.Value {
@@ -88,6 +108,15 @@ func (l launch) field(name string) reflect.Value {
 		return reflect.Value{}
 	}
 	return l.state.Elem().FieldByName(name)
+}
+
+// hurry has envtest ask more often whether the process is healthy.
+func (l launch) hurry() {
+	if check := l.field("HealthCheck"); check.Kind() == reflect.Struct {
+		if interval := check.FieldByName("PollInterval"); interval.CanSet() && interval.CanInt() {
+			interval.SetInt(int64(healthPoll))
+		}
+	}
 }
 
 // isReady is true from when the process first answers until envtest has stopped it.
@@ -113,6 +142,7 @@ func (p *part) Get([]string) []string {
 	for _, prepare := range p.beforeLaunch {
 		prepare()
 	}
+	next.hurry()
 	var err error
 	if next.wrapper, err = p.interpose(next); err != nil {
 		p.Logger.Warn(err, process.UnguardedWarning)

@@ -25,6 +25,8 @@ type Server struct {
 	CollectorUser, ManagerUser kube.Identity
 	// Audit is nil unless the audit log is ours.
 	Audit *audit.Log
+	// LeavesEstablishing is set if the server waits for package establish to establish its CRDs.
+	LeavesEstablishing bool
 	// Facts returns what the server's flags say now, or nothing if they are unknown.
 	Facts func() flags.ServerFacts
 }
@@ -63,15 +65,6 @@ func enableAudit(o Options, given flags.Given) (*audit.Log, map[string]string, e
 	}
 	log, err := audit.NewLog(path, o.Record)
 	return log, flags.Audit(policy, path), err
-}
-
-// serverEnv returns the variables to add for the API server. At Go's default,
-// collecting its own garbage takes about a tenth of its start.
-func serverEnv(o Options) []string {
-	if o.Config.Getenv("GOGC") == "" {
-		return []string{"GOGC=200"}
-	}
-	return nil
 }
 
 // factsOf takes a CA that the server trusts for clients, or nil.

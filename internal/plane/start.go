@@ -32,6 +32,8 @@ type Options struct {
 	Config config.Config
 	// Paths has each binary by name.
 	Paths map[string]string
+	// Version is the API server's.
+	Version binaries.Version
 	// Signer asks for a CA that the API server trusts, to sign client certificates with.
 	Signer bool
 	Guard  *process.Guard
@@ -47,7 +49,10 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	if s.Audit, auditFlags, err = enableAudit(o, p.serverFlags()); err != nil {
 		return s, err
 	}
+	leaving := flags.LeaveEstablishing(p.serverFlags(), o.Version.Minor)
+	s.LeavesEstablishing = len(leaving) > 0
 	p.supply(p.server().Configure(), auditFlags)
+	p.supply(p.server().Configure(), leaving)
 	if err := p.prepare(o, s.Audit); err != nil {
 		return s, err
 	}
@@ -83,11 +88,10 @@ func (p *Plane) fill(o Options) {
 // prepare lends the two processes their folders and flags, and has each of their launches guarded.
 func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 	server, etcd := p.server(), p.etcd()
-	etcdPart := &part{Options: o, owner: reflect.ValueOf(etcd), stop: etcd.Stop, out: &etcd.Out, err: &etcd.Err}
-	serverPart := &part{Options: o, owner: reflect.ValueOf(server), stop: server.Stop, out: &server.Out, err: &server.Err}
+	etcdPart := &part{Options: o, owner: reflect.ValueOf(etcd), stop: etcd.Stop, path: &etcd.Path, out: &etcd.Out, err: &etcd.Err}
+	serverPart := &part{Options: o, owner: reflect.ValueOf(server), stop: server.Stop, path: &server.Path, out: &server.Out, err: &server.Err}
 	// Data in a folder of the caller's must survive, so only then is etcd given time to stop.
 	etcdPart.wrap.Graceful = etcd.DataDir != "" || p.etcdFlags().Decided("data-dir", "wal-dir", "config-file")
-	serverPart.wrap.Env = serverEnv(o)
 	if o.Signer {
 		if p.signer, err = newSigner(server, o.Guard.Dir()); err != nil {
 			return err
@@ -121,11 +125,13 @@ func (p *Plane) lendFolder(field *string, guard *process.Guard, name string) err
 // launch tries as often as envtest, but begins no attempt after twice the time-out.
 // So a process that hangs is tried twice, and not five times.
 func (p *Plane) launch(ctx context.Context, o Options) error {
-	// The output goes to the logs too, but callers must find their own writers in the fields.
-	var teed ledger.Ledger
-	defer teed.Revert()
+	// Callers must afterwards find their own writers, and the real binaries, in the fields.
+	var borrowed ledger.Ledger
+	defer borrowed.Revert()
 	for _, part := range p.parts {
-		ledger.Watch(&teed, part.out, part.err)
+		ledger.Watch(&borrowed, part.out, part.err)
+		ledger.Watch(&borrowed, part.path)
+		*part.path = part.quickToHelp(ctx)
 		*part.out, *part.err = part.log.Tee(*part.out), part.log.Tee(*part.err)
 	}
 	defer context.AfterFunc(ctx, o.Guard.AbortWrappers)()

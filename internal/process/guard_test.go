@@ -150,11 +150,11 @@ func TestWrapperReportsHowTheBinaryEnded(t *testing.T) {
 	kit.Must(t, err)
 	defer guard.Close()
 	run := func(script string) error {
-		wrapper, cmd := launch(t, guard, WrapOptions{Env: []string{"GREETING=it's here"}}, "/bin/sh", "-c", script)
+		wrapper, cmd := launch(t, guard, WrapOptions{}, "/bin/sh", "-c", script)
 		_ = cmd.Wait()
 		return wrapper.Close()
 	}
-	kit.WantError(t, run(`echo "$GREETING"; exit 7`), "program exited (exit status 7):\n  it's here")
+	kit.WantError(t, run(`echo "it's here"; exit 7`), "program exited (exit status 7):\n  it's here")
 	kit.WantError(t, run(`kill -s KILL $$`), "signal: killed", "with no output")
 	kit.WantError(t, run(`exit 255`), "exit status 255")
 	kit.WantError(t, run(`exit 0`), "exit status 0")

@@ -59,8 +59,6 @@ type Wrapper struct {
 type WrapOptions struct {
 	// Graceful passes SIGTERM on, which otherwise kills the binary outright.
 	Graceful bool
-	// Env holds variables of the form NAME=value to add.
-	Env []string
 	// LogOut and LogErr send a stream to the log, in place of where the launcher sends it.
 	LogOut, LogErr bool
 	// SpareFolder is tried, among others, if the Guard's folder is mounted noexec.
@@ -106,9 +104,6 @@ func (g *Guard) script(binary string, log *Log, options WrapOptions) string {
 	if options.Graceful {
 		signal = "TERM"
 	}
-	for _, variable := range options.Env {
-		lines = append(lines, "export "+Quote(variable))
-	}
 	if options.LogOut {
 		lines = append(lines, "exec >>"+Quote(log.file.Name()))
 	}
@@ -148,6 +143,15 @@ func (g *Guard) followWrapper(closing context.Context, reports, holder *os.File)
 		return ""
 	}
 	return "signal: killed"
+}
+
+// WithHelp returns a script that prints help when it is asked for that, and otherwise becomes binary.
+func (g *Guard) WithHelp(binary, help, spareFolder string) (string, error) {
+	if g.unguarded != nil {
+		return "", g.unguarded
+	}
+	script := fmt.Sprintf("#!%s\n[ \"$*\" = --help ] || exec %s \"$@\"\nprintf %%s %s\n", g.shell, Quote(binary), Quote(help))
+	return g.placeWrapper("helped-"+filepath.Base(binary), script, spareFolder)
 }
 
 // placeWrapper falls back on other folders, since ours may be mounted noexec.

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -86,6 +87,8 @@ func (r run) serve(ctx context.Context, launcher int) error {
 		return nil
 	case err != nil:
 		return err
+	case r.Name == binaries.APIServer && slices.Equal(r.args, []string{"--help"}) && printHelp(ctx, binary):
+		return nil
 	case r.probed() || r.given.Asks("version") || r.Name == binaries.Kubectl:
 		return syscall.Exec(binary, append([]string{binary}, r.args...), os.Environ())
 	case r.Name == binaries.Etcd:
@@ -95,6 +98,13 @@ func (r run) serve(ctx context.Context, launcher int) error {
 		defer r.removeAbandoned(ctx, "cert-dir")
 		return r.serveAPI(ctx, binary)
 	}
+}
+
+// printHelp reports whether the API server's help was known, so that it need not be started for that.
+func printHelp(ctx context.Context, server string) bool {
+	help := binaries.Help(ctx, binaries.APIServer, server)
+	fmt.Print(help)
+	return help != ""
 }
 
 func (r run) locate(ctx context.Context) (string, error) {

@@ -28,7 +28,9 @@ type Supervisor struct {
 	// interrupt ends the current run, or the current pause.
 	interrupt                                  context.CancelFunc
 	running, ready, hasWorked, paused, stopped bool
-	stall, death                               error
+	// ending is set from when a run is interrupted until it has ended.
+	ending       bool
+	stall, death error
 }
 
 // New returns a Supervisor whose process has not run yet.
@@ -79,7 +81,7 @@ func (s *Supervisor) Supervise(lifetime context.Context, run func(context.Contex
 		interrupt()
 		s.update(func() {
 			wasReady, hasWorked = s.ready, s.hasWorked
-			s.running, s.ready, s.stall = false, false, nil
+			s.running, s.ending, s.ready, s.stall = false, false, false, nil
 		})
 		if err == nil {
 			earlyExits = 0
@@ -123,8 +125,13 @@ func (s *Supervisor) RestartIf(wanted func(ready, paused bool) bool) {
 
 // endRun needs s.mu.
 func (s *Supervisor) endRun() {
-	s.ready, s.stall = false, nil
+	s.ending, s.ready, s.stall = s.running, false, nil
 	s.interrupt()
+}
+
+// AwaitInterrupted waits until the run that was last interrupted has ended, or ctx has.
+func (s *Supervisor) AwaitInterrupted(ctx context.Context) {
+	_ = s.await(ctx, func() (bool, error) { return !s.ending, nil }) // The caller looks at ctx.
 }
 
 // AwaitReady waits until the process works, or cannot.

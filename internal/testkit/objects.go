@@ -2,10 +2,13 @@ package testkit
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/resource"
@@ -45,6 +48,12 @@ func CRD(kind string, versions ...string) *apiextensionsv1.CustomResourceDefinit
 		})
 	}
 	return crd
+}
+
+// DelaysCreates applies the API server's own rule to a CRD, at the moment when it was established.
+func DelaysCreates(crd *apiextensionsv1.CustomResourceDefinition) bool {
+	status := slices.IndexFunc(crd.ManagedFields, func(entry metav1.ManagedFieldsEntry) bool { return entry.Subresource == "status" })
+	return crd.ManagedFields[status].Time.Sub(apihelpers.FindCRDCondition(crd, apiextensionsv1.Established).LastTransitionTime.Time) < 2*time.Second
 }
 
 // Custom returns a v1 object of a kind that CRD defined.

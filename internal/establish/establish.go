@@ -1,0 +1,143 @@
+// Package establish marks new CRDs as established, in the API server's place.
+//
+// The API server delays each create by two seconds while a CRD's Established condition is
+// younger than that, so that other API servers can catch up. A test cluster has no others.
+// Changing the condition afterwards would be too late for a quick client, and would make
+// that client's own update of the CRD conflict. So the API server is told that it has a peer,
+// which makes it wait five seconds before it establishes a CRD, and this package makes the
+// same write first, with an earlier time. If this process is paused, the API server takes over.
+package establish
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/version"
+	"k8s.io/client-go/transport"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+const (
+	// createDelay is how young the condition must be for the API server to delay a create.
+	createDelay = 2 * time.Second
+	// parallelWrites keeps the API server from decoding many large CRDs at once.
+	parallelWrites = 2
+)
+
+// A Gate returns when a CRD may be established, or when ctx ends.
+type Gate func(ctx context.Context, crd types.UID)
+
+// An Establisher follows the CRDs of an API server that was started with flags.LeaveEstablishing.
+type Establisher struct {
+	client  *kube.Client
+	stop    context.CancelFunc
+	running sync.WaitGroup
+	slots   chan struct{}
+
+	mu   sync.Mutex
+	gate Gate
+	// abandon ends the work on each CRD's last state.
+	abandon map[types.UID]context.CancelFunc
+}
+
+// Start returns at once.
+func Start(client *kube.Client) *Establisher {
+	lifetime, stop := context.WithCancel(context.Background())
+	e := &Establisher{client: client, stop: stop, slots: make(chan struct{}, parallelWrites), abandon: map[types.UID]context.CancelFunc{}}
+	e.background(func() {
+		kube.FollowCRDs(lifetime, client, func(crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
+			e.observe(lifetime, crd, gone)
+		}, func(error) {})
+	})
+	return e
+}
+
+// Stop ends all work, and waits for it.
+func (e *Establisher) Stop() {
+	e.stop()
+	e.running.Wait()
+}
+
+// SetGate has each CRD from now on wait for gate.
+func (e *Establisher) SetGate(gate Gate) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	e.gate = gate
+}
+
+func (e *Establisher) background(run func()) {
+	e.running.Add(1)
+	go func() {
+		defer e.running.Done()
+		run()
+	}()
+}
+
+func (e *Establisher) observe(lifetime context.Context, crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if abandon, working := e.abandon[crd.UID]; working {
+		abandon()
+		delete(e.abandon, crd.UID)
+	}
+	if gone || !apihelpers.IsCRDConditionTrue(crd, apiextensionsv1.NamesAccepted) || apihelpers.IsCRDConditionTrue(crd, apiextensionsv1.Established) {
+		return
+	}
+	wanted, abandon := context.WithCancel(lifetime)
+	e.abandon[crd.UID] = abandon
+	gate := e.gate
+	e.background(func() {
+		if gate != nil {
+			gate(wanted, crd.UID)
+		}
+		select {
+		case e.slots <- struct{}{}:
+			defer func() { <-e.slots }()
+			// A write that is under way is not abandoned, because the API server would log that as an error.
+			if wanted.Err() == nil {
+				e.establish(lifetime, crd)
+			}
+		case <-wanted.Done():
+		}
+	})
+}
+
+// establish writes as the API server's own user, so webhooks and policies see the request that they would see anyway.
+func (e *Establisher) establish(ctx context.Context, crd *apiextensionsv1.CustomResourceDefinition) {
+	verdict := apiextensionsv1.CustomResourceDefinitionCondition{
+		Type: apiextensionsv1.Established, Status: apiextensionsv1.ConditionTrue, Reason: "InitialNamesAccepted", Message: "the initial names have been accepted",
+	}
+	if e.refusesCABundle(ctx, crd) {
+		verdict.Status, verdict.Reason, verdict.Message = apiextensionsv1.ConditionFalse, "InvalidCABundle", "The conversion webhook CABundle is invalid"
+	}
+	if apihelpers.IsCRDConditionEquivalent(&verdict, apihelpers.FindCRDCondition(crd, apiextensionsv1.Established)) {
+		return
+	}
+	apihelpers.SetCRDCondition(crd, verdict)
+	apihelpers.FindCRDCondition(crd, apiextensionsv1.Established).LastTransitionTime = metav1.NewTime(time.Now().Add(-createDelay))
+	ctx = kube.As(ctx, kube.Identity{UserName: kube.APIServerUser, Groups: []string{kube.AdminGroup}})
+	// After a conflict, the watch brings the newer state. After any other failure, the API server tries by itself.
+	_, _ = e.client.Extensions.ApiextensionsV1().CustomResourceDefinitions().UpdateStatus(ctx, crd, metav1.UpdateOptions{FieldManager: "kube-apiserver"})
+}
+
+// refusesCABundle reports whether the API server would withhold the condition, as it does from 1.31 on.
+func (e *Establisher) refusesCABundle(ctx context.Context, crd *apiextensionsv1.CustomResourceDefinition) bool {
+	if kube.ConversionWebhook(crd) == "" {
+		return false
+	}
+	if _, err := transport.TLSConfigFor(&transport.Config{TLS: transport.TLSConfig{CAData: crd.Spec.Conversion.Webhook.ClientConfig.CABundle}}); err == nil {
+		return false
+	}
+	info, err := e.client.Version(ctx)
+	if err != nil {
+		return true
+	}
+	server, err := version.ParseGeneric(info.GitVersion)
+	return err != nil || server.AtLeast(version.MajorMinor(1, 31))
+}

@@ -1,0 +1,139 @@
+package kcm
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"k8s.io/apiextensions-apiserver/pkg/apihelpers"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+const (
+	// starvation is how long CRDs may keep the collector down before it gets a turn.
+	starvation = time.Second
+	// recentWork is how long after a client's last write there may be garbage to collect.
+	// A suite that only installs many CRDs is thus not slowed by turns.
+	recentWork = 30 * time.Second
+	// workTime is how long the collector works in a turn, once it is ready.
+	workTime = 500 * time.Millisecond
+	// longestTurn ends before the API server would establish a held CRD by itself.
+	longestTurn = 4 * time.Second
+	turnPoll    = 2 * time.Millisecond
+)
+
+// arrivals decides when the collector hears of a new CRD, which may be established only after that.
+//
+// Normally it hears at once, and restarts. An endless stream of CRDs would then keep it down for
+// good. So after a while it gets a turn, during which new CRDs are held back. A CRD that is not
+// established is not in discovery and has no objects, so the collector need not know of it.
+type arrivals struct {
+	mu sync.Mutex
+	// held is nil except during a turn.
+	held      map[types.UID]crd
+	turnEnded time.Time
+	// heard is closed, and replaced, when the collector has heard of a change.
+	heard chan struct{}
+	// turnDue is signalled when a turn begins.
+	turnDue chan struct{}
+}
+
+// observe takes an event of the CRD watch.
+func (c *collector) observe(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	now := summarize(definition)
+	delete(c.held, now.uid)
+	if c.held == nil || c.crds.has(now.uid) || apihelpers.IsCRDConditionTrue(definition, apiextensionsv1.Established) {
+		c.hear(now, gone)
+	} else if !gone {
+		c.held[now.uid] = now
+	}
+	if c.held == nil && c.starved() {
+		c.held = map[types.UID]crd{}
+		c.turnDue <- struct{}{}
+	}
+}
+
+// hear needs c.mu.
+func (c *collector) hear(definition crd, gone bool) {
+	if c.crds.observe(definition, gone) {
+		c.crdChanged(gone)
+	}
+	close(c.heard)
+	c.heard = make(chan struct{})
+}
+
+// starved needs c.mu.
+func (c *collector) starved() bool {
+	return c.Establisher != nil && c.Audit != nil && c.Status().State == controllers.Starting &&
+		min(time.Since(c.downSince), time.Since(c.turnEnded)) > starvation && time.Since(c.Audit.LastWork()) < recentWork
+}
+
+// awaitAware is the establisher's gate. It returns when no process is left that does not know of the CRD.
+func (c *collector) awaitAware(ctx context.Context, uid types.UID) {
+	for ctx.Err() == nil {
+		c.mu.Lock()
+		known, heard := c.crds.has(uid), c.heard
+		c.mu.Unlock()
+		if known {
+			c.AwaitInterrupted(ctx)
+			return
+		}
+		select {
+		case <-heard:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// takeTurns ends each turn that observe has begun.
+func (c *collector) takeTurns(lifetime context.Context) {
+	for {
+		select {
+		case <-lifetime.Done():
+			return
+		case <-c.turnDue:
+		}
+		c.awaitEndOfTurn(lifetime)
+		c.mu.Lock()
+		for _, definition := range c.held {
+			c.hear(definition, false)
+		}
+		c.held, c.turnEnded = nil, time.Now()
+		c.mu.Unlock()
+	}
+}
+
+func (c *collector) awaitEndOfTurn(lifetime context.Context) {
+	ctx, cancel := context.WithTimeout(lifetime, longestTurn)
+	defer cancel()
+	if c.Audit.Check(ctx, c.Client) != nil {
+		return
+	}
+	for starting := time.Now(); time.Since(starting) < workTime && !c.heldKindIsWritten() && kube.Sleep(ctx, turnPoll); {
+		if state := c.Status().State; state == controllers.Starting {
+			starting = time.Now()
+		} else if state != controllers.Working {
+			return
+		}
+	}
+}
+
+// heldKindIsWritten notices a client that skips discovery, which the API server serves before the CRD is established.
+func (c *collector) heldKindIsWritten() bool {
+	inUse := c.Audit.InUse()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, definition := range c.held {
+		if inUse.Has(schema.ParseGroupResource(definition.name)) {
+			return true
+		}
+	}
+	return false
+}

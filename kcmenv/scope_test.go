@@ -1,0 +1,176 @@
+package kcmenv_test
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	coordinationv1 "k8s.io/api/coordination/v1"
+	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/client-go/kubernetes"
+	"k8s.io/client-go/rest"
+	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
+	"github.com/kcmenv/envtest-kcm/kcmenv"
+)
+
+// metric adds up the API server's series of a name that have all the labels.
+func metric(t *testing.T, config *rest.Config, name string, labels ...string) (sum float64) {
+	t.Helper()
+	text, err := kubernetes.NewForConfigOrDie(config).RESTClient().Get().AbsPath("/metrics").DoRaw(t.Context())
+	kit.Must(t, err)
+	for line := range strings.Lines(string(text)) {
+		if series, value, _ := strings.Cut(line, "} "); strings.HasPrefix(series, name+"{") && kit.Lacks(series, labels...) == nil {
+			number, err := strconv.ParseFloat(strings.TrimSpace(value), 64)
+			kit.Must(t, err)
+			sum += number
+		}
+	}
+	return sum
+}
+
+// sweepOnly has no real controller that could make up for what a sweep misses.
+func sweepOnly() *kcmenv.Environment {
+	return &kcmenv.Environment{CRDs: testCRDs(), FastNamespaceDeletion: true, ControllerManager: controllers("none")}
+}
+
+func removeNamespace(c kit.Client, name string) {
+	c.Remove(kit.Namespace(name))
+	c.AwaitGone(kit.Namespace(name))
+}
+
+func TestSweepsAndResetsListOnlyWhatWasWritten(t *testing.T) {
+	t.Parallel()
+	env := sweepOnly()
+	start(t, env)
+	widgetLists := func() float64 {
+		return metric(t, env.Config, "apiserver_request_total", `verb="LIST"`, `resource="widgets"`)
+	}
+
+	t.Run("an untouched kind is never listed", func(t *testing.T) {
+		c, before := kit.NewClient(t, env.Config), widgetLists()
+		c.Add(kit.Namespace("swept"))
+		objects := []client.Object{c.Add(kit.ConfigMap("swept", "a")), c.Add(kit.ConfigMap("default", "b"))}
+		removeNamespace(c, "swept")
+		kit.Must(t, env.Reset(t.Context()))
+		if c.WantGone(objects...); widgetLists() != before {
+			t.Error("the widgets were listed")
+		}
+	})
+
+	t.Run("every way to make an object counts", func(t *testing.T) {
+		c := kit.NewClient(t, env.Config)
+		own, err := env.AddUser(kcmenv.User{Name: kube.OwnUser, Groups: []string{kube.AdminGroup}}, nil)
+		kit.Must(t, err)
+		c.Add(kit.CRD("Versioned", "v1", "v2"))
+		fill := func(ns string) []client.Object {
+			applied, updated := kit.Custom("Widget", ns, "applied"), &coordinationv1.Lease{ObjectMeta: kit.Meta(ns, "updated")}
+			kit.Must(t, c.Apply(t.Context(), client.ApplyConfigurationFromUnstructured(applied), client.FieldOwner("test")))
+			kit.Must(t, c.Update(t.Context(), updated))
+			objects := []client.Object{applied, updated, c.Add(kit.Custom("Versioned", ns, "not-the-preferred-version"))}
+			for user, object := range map[string]client.Object{
+				kube.SchedulerUser: &corev1.Secret{ObjectMeta: kit.Meta(ns, "scheduler")},
+				kube.ManagerUser:   &corev1.ServiceAccount{ObjectMeta: kit.Meta(ns, "manager")},
+				kube.APIServerUser: &corev1.LimitRange{ObjectMeta: kit.Meta(ns, "server")},
+			} {
+				added, err := env.AddUser(kcmenv.User{Name: user, Groups: []string{kube.AdminGroup}}, nil)
+				kit.Must(t, err)
+				objects = append(objects, kit.NewClient(t, added.Config()).Add(object))
+			}
+			return append(objects, kit.NewClient(t, own.Config()).Add(kit.ConfigMap(ns, "own")))
+		}
+		c.Add(kit.Namespace("varied"))
+		objects := fill("varied")
+		removeNamespace(c, "varied")
+		c.WantGone(objects...)
+		objects = fill("default")
+		kit.Must(t, env.Reset(t.Context()))
+		c.WantGone(objects[:2]...)
+		c.WantGone(objects[3:]...)
+	})
+
+	t.Run("a stuck sweep watches, and lists no more", func(t *testing.T) {
+		c := kit.NewClient(t, env.Config)
+		namespace := c.Add(kit.Namespace("stuck"))
+		held := c.Add(kit.Held(kit.Custom("Widget", "stuck", "held")))
+		c.Remove(namespace)
+		kit.Eventually(t, func() error {
+			watches := metric(t, env.Config, "apiserver_longrunning_requests", `resource="widgets"`, `scope="namespace"`)
+			return kit.Unless(watches == 1, "there are %v watches of the widgets", watches)
+		})
+		before := widgetLists()
+		// Nothing marks the absence of a request, so this allows for four polls.
+		kube.Sleep(t.Context(), time.Second)
+		if widgetLists() != before {
+			t.Error("the widgets were listed again")
+		}
+		c.Release(held)
+		c.AwaitGone(namespace)
+	})
+
+	t.Run("an aggregated API server's objects need no write", func(t *testing.T) {
+		c := kit.NewClient(t, env.Config)
+		c.Add(kit.Namespace("extended"))
+		remains := serveAggregated(t, c, "extended")
+		if removeNamespace(c, "extended"); remains.Load() {
+			t.Error("its object survived the namespace")
+		}
+	})
+}
+
+// serveAggregated serves a kind that has one object, in a namespace, until that is deleted.
+func serveAggregated(t *testing.T, c kit.Client, ns string) (remains *atomic.Bool) {
+	const version = "extra.example.com/v1"
+	remains = &atomic.Bool{}
+	remains.Store(true)
+	server := httptest.NewTLSServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		w.Header().Set("Content-Type", "application/json")
+		switch items := ""; {
+		case r.URL.Path == "/apis/"+version:
+			fmt.Fprintf(w, `{"kind": "APIResourceList", "apiVersion": "v1", "groupVersion": %q, "resources": [{"name": "things", "kind": "Thing", "namespaced": true, "verbs": ["list", "delete"]}]}`, version)
+		case r.Method == http.MethodDelete:
+			remains.Store(false)
+			fmt.Fprint(w, `{"kind": "Status", "apiVersion": "v1", "status": "Success"}`)
+		case strings.HasSuffix(r.URL.Path, "/things"):
+			if remains.Load() {
+				items = fmt.Sprintf(`{"metadata": {"namespace": %q, "name": "thing", "uid": "1"}}`, ns)
+			}
+			fmt.Fprintf(w, `{"kind": "PartialObjectMetadataList", "apiVersion": "meta.k8s.io/v1", "items": [%s]}`, items)
+		default:
+			http.NotFound(w, r)
+		}
+	}))
+	t.Cleanup(server.Close)
+	c.Add(&corev1.Service{ObjectMeta: kit.Meta("default", "extra"), Spec: corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "localhost"}})
+	service := &unstructured.Unstructured{}
+	kit.Must(t, service.UnmarshalJSON(fmt.Appendf(nil, `{"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": "v1.extra.example.com"},
+		"spec": {"group": "extra.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 1,
+			"insecureSkipTLSVerify": true, "service": {"namespace": "default", "name": "extra", "port": %d}}}`, server.Listener.Addr().(*net.TCPAddr).Port)))
+	c.Add(service)
+	things := &metav1.PartialObjectMetadataList{TypeMeta: metav1.TypeMeta{APIVersion: version, Kind: "ThingList"}}
+	kit.Eventually(t, func() error { return c.List(t.Context(), things) })
+	return remains
+}
+
+func TestASweepFindsWhatAnEarlierRunStored(t *testing.T) {
+	t.Parallel()
+	env := sweepOnly()
+	env.ControlPlane.Etcd = &kcmenv.Etcd{DataDir: t.TempDir()}
+	c := start(t, env)
+	c.Add(kit.Namespace("old"))
+	stored := c.Add(kit.Custom("Widget", "old", "stored"))
+	kit.Must(t, env.Stop())
+	c = start(t, env)
+	removeNamespace(c, "old")
+	c.WantGone(stored)
+}
