@@ -52,8 +52,8 @@ func (e *event) deletes() bool { return e.Verb == "delete" || e.Verb == "deletec
 
 func (e *event) writes() bool { return e.Verb == "create" || e.Verb == "update" || e.Verb == "patch" }
 
-// onlyMarksKind reports whether a write of the control plane's is logged just to tell where objects may be.
-func (e *event) onlyMarksKind() bool {
+// isRoutineWrite reports whether a write of the control plane's is logged only to tell where objects may be.
+func (e *event) isRoutineWrite() bool {
 	user := e.User.Username
 	return e.writes() && e.ObjectRef.Subresource != "finalize" && (user == kube.APIServerUser || user == kube.OwnUser || user == kube.SchedulerUser)
 }

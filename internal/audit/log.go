@@ -126,10 +126,9 @@ func (l *Log) read() error {
 			l.lose()
 			return
 		}
-		if l.written.observe(e); e.onlyMarksKind() {
-			return
+		if l.written.observe(e); !e.isRoutineWrite() {
+			l.history.observe(e)
 		}
-		l.history.observe(e)
 		l.unhandled = append(l.unhandled, e)
 	})
 	if err != nil {
@@ -139,16 +138,20 @@ func (l *Log) read() error {
 }
 
 func (l *Log) handle(e *event) {
+	if e.Stage != stageReceived {
+		delete(l.writing, e.AuditID)
+	} else if !e.deletes() && e.ObjectRef.Namespace != "" && e.ObjectRef.Subresource == "" {
+		l.writing[e.AuditID] = e.ObjectRef.Namespace
+	}
+	if e.isRoutineWrite() {
+		return
+	}
 	if e.Stage == stageReceived {
-		if !e.deletes() && e.ObjectRef.Namespace != "" && e.ObjectRef.Subresource == "" {
-			l.writing[e.AuditID] = e.ObjectRef.Namespace
-		}
 		if _, announced := e.announced(); announced || e.byController() && e.Verb != "create" && e.ObjectRef.Subresource == "" {
 			l.removing[e.AuditID] = e.ObjectRef
 		}
 		return
 	}
-	delete(l.writing, e.AuditID)
 	delete(l.removing, e.AuditID)
 	if e.UserAgent == kube.UserAgent && strings.HasPrefix(e.RequestURI, kube.PingPath) {
 		l.pings++

@@ -1,5 +1,5 @@
 // Package audit follows the API server's audit log, to tell what the
-// controllers did, what RBAC refused, which kinds have been written, and which writes are still under way.
+// controllers did, what RBAC refused, what has been written, and which writes are still under way.
 package audit
 
 import (

@@ -1,39 +1,56 @@
 package audit
 
 import (
+	"net/http"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 )
 
-// written is where objects may have been created or changed, by anyone. A request counts
-// from its beginning, whatever comes of it. The times are those at which the events were read.
+const (
+	// keptNames bounds the names that are remembered of one kind in one namespace.
+	keptNames = 32
+	// lateLanding allows for a write that reaches etcd after its request has timed out.
+	lateLanding = 2 * time.Second
+)
+
+// written is what has been created or changed, by anyone. Its times are those at which the events were read.
 type written struct {
 	kinds map[schema.GroupResource]*kindWritten
 	// fromEmpty is set if the log began with an empty etcd, so that it has had the creation of every object.
 	fromEmpty bool
+	// mutatingPolicies is set once there has been one. Unlike a webhook, it leaves no trace in an event.
+	mutatingPolicies bool
 	// lastWork is in Unix nanoseconds. It is read without the Log's lock, which a search for an owner may hold.
 	lastWork atomic.Int64
 }
 
 type kindWritten struct {
-	namespaces sets.Set[string]
-	// defined is when its CRD was last created.
-	last, defined time.Time
+	namespaces map[string]*namesWritten
+	// inUse is set if a write has begun since its CRD was last created.
+	inUse bool
+}
+
+type namesWritten struct {
+	names map[string]time.Time
+	// unnamed is the time of the last write that names does not account for.
+	unnamed time.Time
 }
 
 func (w *written) of(resource schema.GroupResource) *kindWritten {
 	if w.kinds[resource] == nil {
-		w.kinds[resource] = &kindWritten{namespaces: sets.New[string]()}
+		w.kinds[resource] = &kindWritten{namespaces: map[string]*namesWritten{}}
 	}
 	return w.kinds[resource]
 }
 
 func (w *written) observe(e *event) {
-	ref, now := e.ObjectRef, time.Now()
+	ref, code, now := e.ObjectRef, e.ResponseStatus.Code, time.Now()
 	definesKind := ref.Resource == "customresourcedefinitions"
 	if (e.writes() || e.deletes()) && !e.byControlPlane() && !definesKind {
 		w.lastWork.Store(now.UnixNano())
@@ -42,43 +59,119 @@ func (w *written) observe(e *event) {
 		return
 	}
 	kind := w.of(ref.groupResource())
-	kind.last = now
-	kind.namespaces.Insert(ref.Namespace)
-	if e.creates() && definesKind {
-		w.of(schema.ParseGroupResource(ref.Name)).defined = now
-	} else if e.creates() && ref == (objectRef{Resource: "namespaces", Name: metav1.NamespaceDefault}) {
-		w.fromEmpty = true
+	kind.inUse = true
+	switch {
+	case e.Stage == stageReceived, code >= http.StatusBadRequest && code <= http.StatusUnavailableForLegalReasons:
+		return
+	case !e.succeeded():
+		kind.note(ref.Namespace, "", now.Add(lateLanding))
+	case e.Verb == "create" && ref.Subresource == "" && (w.mutatingPolicies || e.mutated()):
+		// The event has the name that was asked for, which admission may have changed.
+		kind.note(ref.Namespace, "", now)
+	default:
+		kind.note(ref.Namespace, ref.Name, now)
+	}
+	w.mutatingPolicies = w.mutatingPolicies || ref.Resource == "mutatingadmissionpolicies"
+	w.fromEmpty = w.fromEmpty || e.creates() && ref == objectRef{Resource: "namespaces", Name: metav1.NamespaceDefault}
+	if definesKind {
+		// Objects that were stored earlier may be served again now.
+		defined := w.of(schema.ParseGroupResource(ref.Name))
+		for namespace := range defined.namespaces {
+			defined.note(namespace, "", now)
+		}
+		defined.inUse = defined.inUse && !e.creates()
 	}
 }
 
-// writtenWhere returns the kinds that keep accepts.
-func (l *Log) writtenWhere(keep func(*kindWritten) bool) (kinds sets.Set[schema.GroupResource], complete bool) {
+// note takes "" for a name that is unknown, as a generated one is.
+func (k *kindWritten) note(namespace, name string, at time.Time) {
+	in := k.namespaces[namespace]
+	if in == nil {
+		in = &namesWritten{names: map[string]time.Time{}}
+		k.namespaces[namespace] = in
+	}
+	if _, known := in.names[name]; name != "" && (known || len(in.names) < keptNames) {
+		in.names[name] = at
+		return
+	}
+	if clear(in.names); at.After(in.unnamed) {
+		in.unnamed = at
+	}
+}
+
+// mutated reports whether an admission webhook changed the object.
+func (e *event) mutated() bool {
+	for key, value := range e.Annotations {
+		if strings.HasPrefix(key, "mutation.webhook.admission.k8s.io/") && strings.Contains(value, `"mutated":true`) {
+			return true
+		}
+	}
+	return false
+}
+
+// Written is the objects of one kind that may have been created or changed.
+type Written struct {
+	Names []types.NamespacedName
+	// Others is set if there may be more, whose names are unknown.
+	Others bool
+}
+
+// WrittenSince returns what has been written since a time, in one namespace or in the whole cluster. If complete
+// is set, and Check has just passed, that covers every write to the API server's own storage that has ended.
+func (l *Log) WrittenSince(since time.Time, namespace string) (kinds map[schema.GroupResource]Written, complete bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	err := l.sync()
-	kinds = sets.New[schema.GroupResource]()
+	kinds = map[schema.GroupResource]Written{}
 	for resource, kind := range l.written.kinds {
-		if keep(kind) {
-			kinds.Insert(resource)
+		var found Written
+		if namespace == "" {
+			for each, in := range kind.namespaces {
+				found.add(in, each, since)
+			}
+		} else if in := kind.namespaces[namespace]; in != nil {
+			found.add(in, namespace, since)
+		}
+		if found.some() {
+			kinds[resource] = found
 		}
 	}
 	return kinds, err == nil && !l.lost && l.written.fromEmpty
 }
 
-// WrittenIn returns the kinds that have ever been written in a namespace. If complete is
-// set, and Check has just passed, the API server stores no object of another kind there.
-func (l *Log) WrittenIn(namespace string) (kinds sets.Set[schema.GroupResource], complete bool) {
-	return l.writtenWhere(func(kind *kindWritten) bool { return kind.namespaces.Has(namespace) })
+func (w *Written) some() bool { return w.Others || len(w.Names) > 0 }
+
+func (w *Written) add(in *namesWritten, namespace string, since time.Time) {
+	w.Others = w.Others || !in.unnamed.IsZero() && !in.unnamed.Before(since)
+	for name, at := range in.names {
+		if !at.Before(since) {
+			w.Names = append(w.Names, types.NamespacedName{Namespace: namespace, Name: name})
+		}
+	}
 }
 
-// WrittenSince is WrittenIn for the writes in the whole cluster since a time.
-func (l *Log) WrittenSince(since time.Time) (kinds sets.Set[schema.GroupResource], complete bool) {
-	return l.writtenWhere(func(kind *kindWritten) bool { return !kind.last.Before(since) })
+// ClusterWideWrittenSince reports whether an object of a kind that has no namespace has been written since a time.
+func (l *Log) ClusterWideWrittenSince(resource schema.GroupResource, since time.Time) bool {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	var found Written
+	if in := l.written.of(resource).namespaces[""]; in != nil {
+		found.add(in, "", since)
+	}
+	return found.some()
 }
 
-// InUse returns the kinds that have been written since their CRD was created.
+// InUse returns the kinds to which a write has begun since their CRD was created.
 func (l *Log) InUse() sets.Set[schema.GroupResource] {
-	kinds, _ := l.writtenWhere(func(kind *kindWritten) bool { return kind.last.After(kind.defined) })
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_ = l.sync() // Check reports a broken log.
+	kinds := sets.New[schema.GroupResource]()
+	for resource, kind := range l.written.kinds {
+		if kind.inUse {
+			kinds.Insert(resource)
+		}
+	}
 	return kinds
 }
 

@@ -2,8 +2,10 @@ package cleanup
 
 import (
 	"context"
-	"slices"
+	"maps"
 	"time"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -29,17 +31,17 @@ type outcome struct {
 // repeat makes passes until the work is over. A namespace can be stuck for the rest of a
 // suite, so it costs next to nothing while nothing changes.
 func (s *sweep) repeat(ctx context.Context) {
-	var before []kube.Object
+	var before map[types.UID]string
 	for progressed := time.Now(); ctx.Err() == nil; {
 		result := s.pass(ctx)
 		if result.over {
 			return
 		}
-		left := result.left.Objects
+		left := result.left.Versions()
 		if len(left) != len(before) {
 			progressed = time.Now()
 		}
-		unchanged := slices.EqualFunc(left, before, func(a, b kube.Object) bool { return a.ResourceVersion == b.ResourceVersion })
+		unchanged := maps.Equal(left, before)
 		before = left
 
 		kube.Sleep(ctx, kube.PauseAfter(time.Since(progressed)))

@@ -25,8 +25,6 @@ const (
 	// policyRefresh allows for the API server reloading its admission policies only
 	// once a second. Nothing shows that it has.
 	policyRefresh = 1200 * time.Millisecond
-	// lateLanding allows for a write that reaches etcd after its request has been given up, and logged.
-	lateLanding = 2 * time.Second
 )
 
 // Reset removes every object that is neither in the baseline nor maintained by
@@ -34,27 +32,17 @@ const (
 func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	r := reset{Finisher: f, baseline: baseline}
+	r := reset{Finisher: f, baseline: baseline, objects: tracker{Finisher: f, since: *baseline.matched.Load()}}
 	// obstacle is from the last pass that the deadline did not cut short.
 	var obstacle error
-	var kinds []kube.Kind
-	var policySeen, passBegan time.Time
+	var policySeen time.Time
 	err := kube.Poll(ctx, func() (bool, error) {
-		complete := len(kinds) == 0
-		passBegan = time.Now()
-		left, err := r.pass(ctx, kinds)
+		left, complete, err := r.pass(ctx)
 		if ctx.Err() == nil {
 			obstacle = errors.Join(err, remaining(left))
 		}
 		if slices.ContainsFunc(left, isAdmissionPolicy) {
 			policySeen = time.Now()
-		}
-		// Only a pass over every kind that may have changed can end it. Those between follow what is left.
-		kinds = nil
-		for _, o := range left {
-			if !slices.Contains(kinds, o.Kind) && err == nil {
-				kinds = append(kinds, o.Kind)
-			}
 		}
 		return complete && len(left) == 0 && err == nil && time.Since(policySeen) > policyRefresh, nil
 	})
@@ -64,7 +52,7 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	} else if err != nil {
 		return err
 	}
-	if baseline.matched.Store(&passBegan); f.Nodes == nil {
+	if baseline.matched.Store(&r.objects.since); f.Nodes == nil {
 		return nil
 	}
 	// This comes last, since a test's webhook or policy could have refused it.
@@ -85,34 +73,44 @@ func remaining(left []kube.Object) error {
 type reset struct {
 	*Finisher
 	baseline Baseline
+	objects  tracker
+	// left is what the last pass found unwanted, unless something failed.
+	left []kube.Object
 }
 
-// pass takes the next step for each unwanted object of the kinds, or if none is given
-// of all that may have changed, and returns those objects.
-func (r reset) pass(ctx context.Context, kinds []kube.Kind) ([]kube.Object, error) {
-	if len(kinds) == 0 {
-		api, err := r.Client.Discover(ctx)
-		if err != nil {
-			return nil, err
-		}
-		if kinds = api.Kinds; r.logWorks(ctx) {
-			written, complete := r.Audit.WrittenSince(r.baseline.matched.Load().Add(-lateLanding))
-			kinds = r.narrow(ctx, kinds, written, complete)
-		}
+// pass takes the next step for each unwanted object, and returns those objects. Only a complete pass can end the reset.
+func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool, _ error) {
+	api, err := r.Client.Discover(ctx)
+	if err != nil {
+		return nil, false, err
 	}
-	listing := r.Client.List(ctx, kinds, "")
-	unwanted := kube.Filter(listing.Objects, func(o kube.Object) bool { return !r.baseline.keeps(o, r.Cluster) })
+	listing, complete := r.objects.look(ctx, api.Kinds, r.logWorks(ctx))
+	if !complete {
+		// Listing every kind is slow, so the passes in between follow what is left.
+		var search kube.Search
+		search.AddObjects(r.left...)
+		if complete = len(r.left) == 0; complete {
+			search.AddKinds(api.Kinds...)
+		}
+		listing = r.Client.Find(ctx, search, "")
+	}
+	unwanted = kube.Filter(listing.Objects, func(o kube.Object) bool { return !r.baseline.keeps(o, r.Cluster) })
 	removable, err := r.disown(ctx, listing.Objects, unwanted)
 	errs := []error{err, kube.ForEach(removable, func(o kube.Object) error { return r.remove(ctx, o) })}
 	for _, failed := range listing.Failed {
 		errs = append(errs, failed, r.dropConversion(ctx, failed.Kind))
 	}
-	return unwanted, errors.Join(errs...)
+	if r.left, err = nil, errors.Join(errs...); err == nil {
+		if r.left = unwanted; complete {
+			r.objects.advance(unwanted)
+		}
+	}
+	return unwanted, complete, err
 }
 
 // disown keeps the collector from taking what is kept along with an unwanted owner.
 // It returns the unwanted objects that are now safe to remove.
-func (r reset) disown(ctx context.Context, objects, unwanted []kube.Object) ([]kube.Object, error) {
+func (r *reset) disown(ctx context.Context, objects, unwanted []kube.Object) ([]kube.Object, error) {
 	going := sets.New[types.UID]()
 	for _, o := range unwanted {
 		going.Insert(o.UID)
@@ -132,7 +130,7 @@ func (r reset) disown(ctx context.Context, objects, unwanted []kube.Object) ([]k
 	return kube.Filter(unwanted, func(o kube.Object) bool { return going.Has(o.UID) }), err
 }
 
-func (r reset) remove(ctx context.Context, o kube.Object) error {
+func (r *reset) remove(ctx context.Context, o kube.Object) error {
 	if !o.Terminating() || o.InGracePeriod() {
 		return r.Client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 	}
@@ -164,7 +162,7 @@ func (r reset) remove(ctx context.Context, o kube.Object) error {
 }
 
 // dropConversion makes the objects of an unwanted CRD readable when its webhook is gone.
-func (r reset) dropConversion(ctx context.Context, kind kube.Kind) error {
+func (r *reset) dropConversion(ctx context.Context, kind kube.Kind) error {
 	crds := r.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions()
 	crd, err := crds.Get(ctx, kind.GroupResource().String(), metav1.GetOptions{})
 	if err != nil || r.baseline.uids.Has(crd.UID) || r.baseline.launched || kube.ConversionWebhook(crd) == "" {

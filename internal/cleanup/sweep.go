@@ -35,7 +35,7 @@ func (f *Finisher) Sweep(namespace kube.Object) {
 func (f *Finisher) sweep(namespace kube.Object) *task {
 	f.timer.saw(namespace.Name, time.Now())
 	return f.spawn(namespace.UID, func(ctx context.Context, t *task) {
-		s := sweep{Finisher: f, task: t, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
+		s := sweep{Finisher: f, task: t, objects: tracker{Finisher: f, namespace: namespace.Name}, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
 		s.repeat(ctx)
 	})
 }
@@ -46,6 +46,7 @@ type sweep struct {
 	*task
 	namespace kube.Object
 	began     time.Time
+	objects   tracker
 
 	// The API server refuses creates from the moment of deletion, but one that it
 	// admitted just before may land later. earlier holds those, once asked is set.
@@ -70,11 +71,12 @@ func (s *sweep) pass(ctx context.Context) outcome {
 		s.watchAPIServices()
 	}
 	kinds := slices.DeleteFunc(api.Kinds, func(kind kube.Kind) bool { return s.empty[kind] })
-	if s.logged {
-		written, complete := s.Audit.WrittenIn(s.namespace.Name)
-		kinds = s.narrow(ctx, kinds, written, complete)
+	listing, tracked := s.objects.look(ctx, kinds, s.logged)
+	if !tracked {
+		listing = s.Client.List(ctx, kinds, s.namespace.Name)
+	} else if len(listing.Failed) == 0 {
+		s.objects.advance(listing.Objects)
 	}
-	listing := s.Client.List(ctx, kinds, s.namespace.Name)
 	// Checked after listing, so that nothing listed belongs to a successor of the same name.
 	namespace, err := s.Client.CoreV1().Namespaces().Get(ctx, s.namespace.Name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {

@@ -5,7 +5,6 @@ import (
 	"slices"
 	"time"
 
-	"golang.org/x/sync/errgroup"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -88,25 +87,4 @@ func FollowCRDs(ctx context.Context, c *Client, changed func(crd *apiextensionsv
 		}
 		changed(&whole, gone)
 	}, listed)
-}
-
-// AwaitChange returns when, since a listing of a namespace, an object has changed of a kind that
-// it had objects of. It also returns when a watch fails, or ctx ends.
-func (c *Client) AwaitChange(ctx context.Context, listed Listing, namespace string) {
-	ctx, changed := context.WithCancel(ctx)
-	defer changed()
-	var watches errgroup.Group
-	for kind, version := range listed.versions {
-		watches.Go(func() error {
-			defer changed()
-			events, err := c.resource(kind, namespace).Watch(ctx, metav1.ListOptions{ResourceVersion: version})
-			if err == nil {
-				defer events.Stop()
-				<-events.ResultChan()
-			}
-			return err
-		})
-	}
-	<-ctx.Done()
-	_ = watches.Wait() // The caller lists again, whatever the reason.
 }

@@ -73,8 +73,6 @@ type Listing struct {
 	Objects []Object
 	// Failed holds the kinds that could not be listed.
 	Failed []ListError
-	// versions holds the resource version of the list of each kind that had objects.
-	versions map[Kind]string
 }
 
 // A ListError is why a kind could not be listed.
@@ -97,7 +95,7 @@ func (c *Client) resource(kind Kind, namespace string) metadata.ResourceInterfac
 // List lists the deletable ones of kinds, in one namespace or in the whole
 // cluster. An object that two kinds serve, as with events, appears once.
 func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listing {
-	lists, errs := make([]metav1.PartialObjectMetadataList, len(kinds)), make([]error, len(kinds))
+	lists, errs := make([][]metav1.PartialObjectMetadata, len(kinds)), make([]error, len(kinds))
 	var group errgroup.Group
 	group.SetLimit(parallelRequests)
 	for i, kind := range kinds {
@@ -111,7 +109,7 @@ func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listi
 			// answer is "retry in a second", which also hides the cause.
 			list, err := c.resource(kind, namespace).List(ctx, metav1.ListOptions{Limit: math.MaxInt32})
 			if err == nil {
-				lists[i] = *list
+				lists[i] = list.Items
 			} else if !apierrors.IsNotFound(err) {
 				errs[i] = err
 			}
@@ -120,14 +118,13 @@ func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listi
 	}
 	_ = group.Wait() // The errors are in errs.
 
-	listing := Listing{versions: map[Kind]string{}}
+	var listing Listing
 	seen := sets.New[types.UID]()
 	for i, kind := range kinds {
 		if errs[i] != nil {
 			listing.Failed = append(listing.Failed, ListError{Kind: kind, Err: errs[i]})
 		}
-		for _, item := range lists[i].Items {
-			listing.versions[kind] = lists[i].ResourceVersion
+		for _, item := range lists[i] {
 			if !seen.Has(item.UID) {
 				seen.Insert(item.UID)
 				listing.Objects = append(listing.Objects, Object{Kind: kind, ObjectMeta: item.ObjectMeta})

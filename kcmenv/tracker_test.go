@@ -1,6 +1,9 @@
 package kcmenv_test
 
 import (
+	"bytes"
+	"context"
+	"errors"
 	"fmt"
 	"net"
 	"net/http"
@@ -11,13 +14,16 @@ import (
 	"testing"
 	"time"
 
+	admissionv1 "k8s.io/api/admissionregistration/v1"
 	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
@@ -49,22 +55,23 @@ func removeNamespace(c kit.Client, name string) {
 	c.AwaitGone(kit.Namespace(name))
 }
 
-func TestSweepsAndResetsListOnlyWhatWasWritten(t *testing.T) {
+func TestSweepsAndResetsReadOnlyWhatWasWritten(t *testing.T) {
 	t.Parallel()
 	env := sweepOnly()
 	start(t, env)
-	widgetLists := func() float64 {
-		return metric(t, env.Config, "apiserver_request_total", `verb="LIST"`, `resource="widgets"`)
+	widgetReads := func() float64 {
+		return metric(t, env.Config, "apiserver_request_total", `verb="LIST"`, `resource="widgets"`) +
+			metric(t, env.Config, "apiserver_request_total", `verb="GET"`, `resource="widgets"`)
 	}
 
-	t.Run("an untouched kind is never listed", func(t *testing.T) {
-		c, before := kit.NewClient(t, env.Config), widgetLists()
+	t.Run("an untouched kind is never read", func(t *testing.T) {
+		c, before := kit.NewClient(t, env.Config), widgetReads()
 		c.Add(kit.Namespace("swept"))
 		objects := []client.Object{c.Add(kit.ConfigMap("swept", "a")), c.Add(kit.ConfigMap("default", "b"))}
 		removeNamespace(c, "swept")
 		kit.Must(t, env.Reset(t.Context()))
-		if c.WantGone(objects...); widgetLists() != before {
-			t.Error("the widgets were listed")
+		if c.WantGone(objects...); widgetReads() != before {
+			t.Error("the widgets were read")
 		}
 	})
 
@@ -87,6 +94,10 @@ func TestSweepsAndResetsListOnlyWhatWasWritten(t *testing.T) {
 				kit.Must(t, err)
 				objects = append(objects, kit.NewClient(t, added.Config()).Add(object))
 			}
+			for i := range 40 {
+				objects = append(objects, c.Add(&corev1.ResourceQuota{ObjectMeta: kit.Meta(ns, fmt.Sprint("one-of-many-", i))}))
+			}
+			objects = append(objects, c.Add(&rbacv1.Role{ObjectMeta: metav1.ObjectMeta{Namespace: ns, GenerateName: "generated-"}}))
 			return append(objects, kit.NewClient(t, own.Config()).Add(kit.ConfigMap(ns, "own")))
 		}
 		c.Add(kit.Namespace("varied"))
@@ -99,7 +110,28 @@ func TestSweepsAndResetsListOnlyWhatWasWritten(t *testing.T) {
 		c.WantGone(objects[3:]...)
 	})
 
-	t.Run("a stuck sweep watches, and lists no more", func(t *testing.T) {
+	t.Run("a webhook may change an object's name", func(t *testing.T) {
+		c := kit.NewClient(t, env.Config)
+		c.Add(kit.Namespace("mutated"))
+		server := httptest.NewTLSServer(&admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, request admission.Request) admission.Response {
+			return admission.PatchResponseFromRaw(request.Object.Raw, bytes.ReplaceAll(request.Object.Raw, []byte("asked-for"), []byte("changed")))
+		})})
+		defer server.Close()
+		hook := validatingWebhook("renaming", []string{"configmaps"}, admissionv1.Create).Webhooks[0]
+		defer c.Remove(c.Add(&admissionv1.MutatingWebhookConfiguration{ObjectMeta: kit.Meta("", "renaming"), Webhooks: []admissionv1.MutatingWebhook{{
+			Name: hook.Name, Rules: hook.Rules, SideEffects: hook.SideEffects, AdmissionReviewVersions: hook.AdmissionReviewVersions,
+			ClientConfig: admissionv1.WebhookClientConfig{URL: &server.URL, CABundle: certificateOf(server)},
+		}}}))
+		kit.Eventually(t, func() error {
+			canary := kit.ConfigMap("default", "asked-for")
+			return errors.Join(c.Create(t.Context(), canary, client.DryRunAll), kit.Lacks(canary.Name, "changed"))
+		})
+		renamed := c.Add(kit.ConfigMap("mutated", "asked-for"))
+		removeNamespace(c, "mutated")
+		c.WantGone(renamed)
+	})
+
+	t.Run("a stuck sweep watches, and reads no more", func(t *testing.T) {
 		c := kit.NewClient(t, env.Config)
 		namespace := c.Add(kit.Namespace("stuck"))
 		held := c.Add(kit.Held(kit.Custom("Widget", "stuck", "held")))
@@ -108,11 +140,11 @@ func TestSweepsAndResetsListOnlyWhatWasWritten(t *testing.T) {
 			watches := metric(t, env.Config, "apiserver_longrunning_requests", `resource="widgets"`, `scope="namespace"`)
 			return kit.Unless(watches == 1, "there are %v watches of the widgets", watches)
 		})
-		before := widgetLists()
-		// Nothing marks the absence of a request, so this allows for four polls.
+		before := widgetReads()
+		// Nothing marks the absence of a request, so this allows for four polls. One read follows the watch's beginning.
 		kube.Sleep(t.Context(), time.Second)
-		if widgetLists() != before {
-			t.Error("the widgets were listed again")
+		if widgetReads() > before+1 {
+			t.Error("the widgets were read again")
 		}
 		c.Release(held)
 		c.AwaitGone(namespace)

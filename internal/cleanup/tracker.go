@@ -1,0 +1,100 @@
+package cleanup
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+func apiServiceKind() kube.Kind {
+	resource := schema.GroupVersionResource{Group: "apiregistration.k8s.io", Version: "v1", Resource: "apiservices"}
+	return kube.Kind{GroupVersionResource: resource, Name: "APIService", Deletable: true}
+}
+
+// logWorks reports whether the audit log is ours, and has had every event so far.
+func (c Cluster) logWorks(ctx context.Context) bool {
+	return c.Audit != nil && c.Audit.Check(ctx, c.Client) == nil
+}
+
+// A tracker finds objects without listing every kind each time, by asking the audit log what has been written.
+type tracker struct {
+	*Finisher
+	// namespace is "" for the whole cluster.
+	namespace string
+	// Of the objects that were last written before since, only those in pending matter.
+	since   time.Time
+	pending []kube.Object
+	// looked is when the last look began.
+	looked time.Time
+}
+
+// look finds the pending objects of the kinds, and those that have been written. logged is the
+// result of logWorks. If the log cannot tell, look finds nothing and reports false.
+func (t *tracker) look(ctx context.Context, kinds []kube.Kind, logged bool) (kube.Listing, bool) {
+	if t.looked = time.Now(); !logged {
+		return kube.Listing{}, false
+	}
+	written, complete := t.Audit.WrittenSince(t.since, t.namespace)
+	if !complete {
+		return kube.Listing{}, false
+	}
+	aggregated, err := t.aggregated.groups(ctx, t.Cluster)
+	if err != nil {
+		return kube.Listing{}, false
+	}
+	pending := map[schema.GroupResource][]types.NamespacedName{}
+	for _, o := range t.pending {
+		// The kind's preferred version may have changed.
+		pending[o.Kind.GroupResource()] = append(pending[o.Kind.GroupResource()], types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
+	}
+	var search kube.Search
+	for _, kind := range kinds {
+		// An aggregated API server can make objects with no request to this one.
+		if resource := kind.GroupResource(); written[resource].Others || aggregated.Has(kind.Group) {
+			search.AddKinds(kind)
+		} else if names := slices.Concat(written[resource].Names, pending[resource]); len(names) > 0 {
+			search.AddNames(kind, names...)
+		}
+	}
+	return t.Client.Find(ctx, search, t.namespace), true
+}
+
+// advance notes that the last look missed nothing, and that of what it found only some objects still matter.
+func (t *tracker) advance(pending []kube.Object) { t.since, t.pending = t.looked, pending }
+
+// aggregatedGroups remembers the API groups that other servers serve, until an APIService is written.
+type aggregatedGroups struct {
+	mu     sync.Mutex
+	known  sets.Set[string]
+	listed time.Time
+}
+
+func (a *aggregatedGroups) groups(ctx context.Context, c Cluster) (sets.Set[string], error) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if a.known != nil && !c.Audit.ClusterWideWrittenSince(apiServiceKind().GroupResource(), a.listed) {
+		return a.known, nil
+	}
+	began := time.Now()
+	list, err := c.Client.Dynamic.Resource(apiServiceKind().GroupVersionResource).List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	a.known, a.listed = sets.New[string](), began
+	for _, item := range list.Items {
+		if service, _, _ := unstructured.NestedString(item.Object, "spec", "service", "name"); service != "" {
+			group, _, _ := unstructured.NestedString(item.Object, "spec", "group")
+			a.known.Insert(group)
+		}
+	}
+	return a.known, nil
+}
