@@ -71,6 +71,7 @@ type Environment struct {
 
 	// ControlPlaneStartTimeout is how long each process may take to start. It
 	// defaults to KUBEBUILDER_CONTROLPLANE_START_TIMEOUT, and then to 20 seconds.
+	// The controllers take longer with more CRDs, so their time begins anew with each CRD that is ready.
 	ControlPlaneStartTimeout time.Duration
 
 	// ControlPlaneStopTimeout is how long each process may take to stop. It

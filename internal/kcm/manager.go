@@ -84,7 +84,7 @@ func Start(ctx context.Context, o Options) (*Manager, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := m.progress.patient(ctx, o.Timeout, fmt.Errorf("%w after %s; %s", errNotReady, o.Timeout, cure.RaiseTimeout))
+	ctx, cancel := m.progress.patient(ctx, o.Timeout, fmt.Errorf("%w after %s without progress; %s", errNotReady, o.Timeout, cure.RaiseTimeout))
 	defer cancel()
 	if err := m.start(ctx); err != nil {
 		_ = m.Stop() // It could only repeat err.
