@@ -96,3 +96,12 @@ func TestGarbageIsCollectedWhileCRDsKeepComing(t *testing.T) {
 		checkLateKind(t, env.Config, round, round%4 >= 2)
 	}
 }
+
+func TestResumeGCReturnsWhileCRDsKeepComing(t *testing.T) {
+	t.Parallel()
+	env := &kcmenv.Environment{}
+	start(t, env)
+	kit.Must(t, env.ControllerManager.PauseGC())
+	churn(t, env.Config)
+	kit.Must(t, env.ControllerManager.ResumeGC(kit.Within(t, time.Minute)))
+}

@@ -110,6 +110,28 @@ func TestSweepsAndResetsReadOnlyWhatWasWritten(t *testing.T) {
 		c.WantGone(objects[3:]...)
 	})
 
+	t.Run("an object without a namespace stays, even if its request named one", func(t *testing.T) {
+		c := kit.NewClient(t, env.Config)
+		c.Add(kit.Namespace("named"))
+		global := []client.Object{c.Add(&rbacv1.ClusterRole{ObjectMeta: kit.Meta("named", "shared")}), c.Add(kit.Custom("Gadget", "named", "shared"))}
+		removeNamespace(c, "named")
+		c.WantPresent(global...)
+		kit.Must(t, env.Reset(t.Context()))
+		c.WantGone(global...)
+	})
+
+	t.Run("a CRD may have the plural of a built-in kind", func(t *testing.T) {
+		c := kit.NewClient(t, env.Config)
+		c.Add(kit.Namespace("alike"))
+		var objects []client.Object
+		for _, kind := range []string{"Namespace", "Pod", "CustomResourceDefinition"} {
+			c.Add(kit.CRD(kind))
+			objects = append(objects, c.Add(kit.Custom(kind, "alike", "custom")))
+		}
+		removeNamespace(c, "alike")
+		c.WantGone(objects...)
+	})
+
 	t.Run("a webhook may change an object's name", func(t *testing.T) {
 		c := kit.NewClient(t, env.Config)
 		c.Add(kit.Namespace("mutated"))
@@ -185,7 +207,7 @@ func serveAggregated(t *testing.T, c kit.Client, ns string) (remains *atomic.Boo
 	t.Cleanup(server.Close)
 	c.Add(&corev1.Service{ObjectMeta: kit.Meta("default", "extra"), Spec: corev1.ServiceSpec{Type: corev1.ServiceTypeExternalName, ExternalName: "localhost"}})
 	service := &unstructured.Unstructured{}
-	kit.Must(t, service.UnmarshalJSON(fmt.Appendf(nil, `{"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"name": "v1.extra.example.com"},
+	kit.Must(t, service.UnmarshalJSON(fmt.Appendf(nil, `{"apiVersion": "apiregistration.k8s.io/v1", "kind": "APIService", "metadata": {"namespace": "ignored", "name": "v1.extra.example.com"},
 		"spec": {"group": "extra.example.com", "version": "v1", "groupPriorityMinimum": 100, "versionPriority": 1,
 			"insecureSkipTLSVerify": true, "service": {"namespace": "default", "name": "extra", "port": %d}}}`, server.Listener.Addr().(*net.TCPAddr).Port)))
 	c.Add(service)
@@ -205,4 +227,24 @@ func TestASweepFindsWhatAnEarlierRunStored(t *testing.T) {
 	c = start(t, env)
 	removeNamespace(c, "old")
 	c.WantGone(stored)
+}
+
+func TestASweepFindsAKindThatDiscoveryDoesNotListYet(t *testing.T) {
+	t.Parallel()
+	env := sweepOnly()
+	// The API server now takes five seconds to establish a CRD, and serves its objects meanwhile.
+	env.ControlPlane.GetAPIServer().Configure().Set("apiserver-count", "2")
+	c := start(t, env)
+	c.Add(kit.Namespace("early"))
+	c.Add(kit.CRD("Recent"))
+	object := kit.Custom("Recent", "early", "first")
+	apply(t, c, env.Config, object, c.Add(kit.ConfigMap("default", "owner")))
+	removeNamespace(c, "early")
+	kit.Eventually(t, func() error {
+		err := c.Get(t.Context(), client.ObjectKeyFromObject(object), object)
+		if err == nil {
+			t.Fatal("the object survived its namespace")
+		}
+		return client.IgnoreNotFound(err)
+	})
 }

@@ -72,7 +72,7 @@ func (a *actions) addForNamespace(verb string, ref objectRef, reason string) {
 
 func (a *actions) addWithHistory(action Action) {
 	_, hadStatus := a.history.statusWritten.get(action.ref())
-	action.WasPending = action.Resource.Resource == "pods" && action.Verb == Deleted && !hadStatus
+	action.WasPending = action.Resource.String() == "pods" && action.Verb == Deleted && !hadStatus
 	a.record.Add(action)
 }
 

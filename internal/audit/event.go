@@ -39,7 +39,7 @@ type event struct {
 func decodeEvent(line []byte) (*event, error) {
 	e := &event{}
 	err := json.Unmarshal(line, e)
-	if e.ObjectRef.Resource == "namespaces" {
+	if e.ObjectRef.is("namespaces") {
 		e.ObjectRef.Namespace = ""
 	}
 	e.DryRun = strings.Contains(e.RequestURI, "dryRun=") || e.deletes() && len(decodeBody(e.RequestObject).DryRun) > 0
@@ -97,6 +97,11 @@ func refOf(o kube.Object) objectRef {
 
 func (r objectRef) groupResource() schema.GroupResource {
 	return schema.GroupResource{Group: r.APIGroup, Resource: r.Resource}
+}
+
+// is takes a name such as "pods" or "roles.rbac.authorization.k8s.io". A CRD may have the plural of a built-in kind.
+func (r objectRef) is(resource string) bool {
+	return r.groupResource() == schema.ParseGroupResource(resource)
 }
 
 // covers reports whether a request for r, which may be a collection, can touch an object.

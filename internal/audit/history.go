@@ -65,7 +65,7 @@ func (h *history) observe(e *event) {
 		h.statusWritten.delete(ref)
 	case (e.Verb == "get" || e.Verb == "list") && !e.byControlPlane():
 		h.asked.put(ref, e.StageTimestamp)
-	case ref.Resource == "pods" && ref.Subresource == "status" && e.succeeded():
+	case ref.is("pods") && ref.Subresource == "status" && e.succeeded():
 		ref.Subresource = ""
 		h.statusWritten.put(ref, true)
 	case e.Verb == "deletecollection" && e.succeeded():
@@ -113,5 +113,5 @@ func (h *history) successor(gone deletion) (at time.Time, exists bool) {
 func (h *history) madeByController(ref objectRef) bool {
 	create, named := h.created.get(ref)
 	// The log has no name for a create with generateName.
-	return create.byController || !named && ref.Resource == "pods"
+	return create.byController || !named && ref.is("pods")
 }

@@ -158,7 +158,7 @@ func (l *Log) handle(e *event) {
 	}
 	l.denials.observe(e)
 	l.actions.observe(e)
-	if e.ObjectRef.Resource == "pods" && strings.Contains(e.ResponseStatus.Message, "no preferred addresses found") {
+	if e.ObjectRef.is("pods") && strings.Contains(e.ResponseStatus.Message, "no preferred addresses found") {
 		l.actions.record.explainNoKubelet(e.ObjectRef)
 	}
 	if m, missed := missOf(e); missed {

@@ -25,7 +25,7 @@ func denialsOf(e *event) []Denial {
 		return nil
 	}
 	// The API server takes a namespace to be within itself, so a Role there can allow the request.
-	if ref.Resource == "namespaces" {
+	if ref.is("namespaces") {
 		ref.Namespace = ref.Name
 	}
 	path, _, _ := strings.Cut(e.RequestURI, "?")

@@ -10,6 +10,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 const (
@@ -26,8 +28,8 @@ type written struct {
 	fromEmpty bool
 	// mutatingPolicies is set once there has been one. Unlike a webhook, it leaves no trace in an event.
 	mutatingPolicies bool
-	// lastWork is in Unix nanoseconds. It is read without the Log's lock, which a search for an owner may hold.
-	lastWork atomic.Int64
+	// These are in Unix nanoseconds. They are read without the Log's lock, which a search for an owner may hold.
+	lastCreate, lastChange atomic.Int64
 }
 
 type kindWritten struct {
@@ -51,11 +53,7 @@ func (w *written) of(resource schema.GroupResource) *kindWritten {
 
 func (w *written) observe(e *event) {
 	ref, code, now := e.ObjectRef, e.ResponseStatus.Code, time.Now()
-	definesKind := ref.Resource == "customresourcedefinitions"
-	if (e.writes() || e.deletes()) && !e.byControlPlane() && !definesKind {
-		w.lastWork.Store(now.UnixNano())
-	}
-	if !e.writes() {
+	if w.noteGarbage(e, now); !e.writes() {
 		return
 	}
 	kind := w.of(ref.groupResource())
@@ -71,15 +69,30 @@ func (w *written) observe(e *event) {
 	default:
 		kind.note(ref.Namespace, ref.Name, now)
 	}
-	w.mutatingPolicies = w.mutatingPolicies || ref.Resource == "mutatingadmissionpolicies"
+	w.mutatingPolicies = w.mutatingPolicies || ref.is("mutatingadmissionpolicies.admissionregistration.k8s.io")
 	w.fromEmpty = w.fromEmpty || e.creates() && ref == objectRef{Resource: "namespaces", Name: metav1.NamespaceDefault}
-	if definesKind {
+	if ref.is(kube.CRDResource) {
 		// Objects that were stored earlier may be served again now.
 		defined := w.of(schema.ParseGroupResource(ref.Name))
 		for namespace := range defined.namespaces {
 			defined.note(namespace, "", now)
 		}
 		defined.inUse = defined.inUse && !e.creates()
+	}
+}
+
+// noteGarbage keeps the times that LastGarbage returns.
+func (w *written) noteGarbage(e *event, now time.Time) {
+	switch ref := e.ObjectRef; {
+	case e.Stage == stageReceived, !e.succeeded(), e.DryRun, ref.Subresource == "status":
+	case ref.is(kube.CRDResource):
+		if e.deletes() && len(w.of(schema.ParseGroupResource(ref.Name)).namespaces) > 0 {
+			w.lastChange.Store(now.UnixNano())
+		}
+	case e.creates() && !e.byControlPlane():
+		w.lastCreate.Store(now.UnixNano())
+	case e.deletes(), e.writes() && e.Verb != "create" && !e.byControlPlane():
+		w.lastChange.Store(now.UnixNano())
 	}
 }
 
@@ -155,7 +168,8 @@ func (l *Log) ClusterWideWrittenSince(resource schema.GroupResource, since time.
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var found Written
-	if in := l.written.of(resource).namespaces[""]; in != nil {
+	// An event has the namespace of the request's body, even if the API server then drops it.
+	for _, in := range l.written.of(resource).namespaces {
 		found.add(in, "", since)
 	}
 	return found.some()
@@ -175,5 +189,8 @@ func (l *Log) InUse() sets.Set[schema.GroupResource] {
 	return kinds
 }
 
-// LastWork returns when a client last wrote or deleted something other than a CRD, as far as the log has been read.
-func (l *Log) LastWork() time.Time { return time.Unix(0, l.written.lastWork.Load()) }
+// LastGarbage returns when the garbage collector may last have been given work, as far as the log has been read.
+// That is likely after a delete or an update. After a create it is only possible, since the owner would have to be missing.
+func (l *Log) LastGarbage() (likely, possible time.Time) {
+	return time.Unix(0, l.written.lastChange.Load()), time.Unix(0, l.written.lastCreate.Load())
+}

@@ -11,8 +11,12 @@ import (
 	"strings"
 )
 
-// smallestReal is below the size of any real binary here, and far above that of a script.
-const smallestReal = 10 << 20
+const (
+	// smallestReal is below the size of any real binary here, and far above that of a script.
+	smallestReal = 10 << 20
+	// answersFolder is apart from the store, which a run that fetches nothing must not create, perhaps as root.
+	answersFolder = "kcmenv-answers"
+)
 
 // An identity changes whenever its file does.
 type identity struct {
@@ -56,7 +60,7 @@ func Ask(ctx context.Context, name, path string, args ...string) (string, error)
 	if !lasting || err != nil {
 		return Output(ctx, path, args...)
 	}
-	file := filepath.Join(cache, "kcmenv", workFolder, "answers", fmt.Sprintf("%x.json", sha256.Sum256(fmt.Append(nil, binary.Path, args))))
+	file := filepath.Join(cache, answersFolder, fmt.Sprintf("%x.json", sha256.Sum256(fmt.Append(nil, binary.Path, args))))
 	if known := readAnswer(file); known.Binary == binary {
 		return known.Output, nil
 	}

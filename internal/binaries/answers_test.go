@@ -30,7 +30,7 @@ func TestAnswersAreRememberedWhileTheBinaryIsTheSame(t *testing.T) {
 	}
 	cache, err := os.UserCacheDir()
 	kit.Must(t, err)
-	answers := filepath.Join(cache, "kcmenv", workFolder, "answers")
+	answers := filepath.Join(cache, answersFolder)
 
 	binary := countingBinary(t, filepath.Join(t.TempDir(), APIServer), "1.34.1", smallestReal)
 	want(binary, "--version", "1.34.1", 1)

@@ -84,7 +84,7 @@ func (b Baseline) keeps(o kube.Object, c Cluster) bool {
 	case o.Kind.Name == "Event":
 		return false
 	case b.launched:
-		return o.Kind.Is(crdResource) || strings.HasSuffix(o.Kind.Name, "WebhookConfiguration") || slices.ContainsFunc(o.ManagedFields, byAPIServer)
+		return o.Kind.Is(kube.CRDResource) || strings.HasSuffix(o.Kind.Name, "WebhookConfiguration") || slices.ContainsFunc(o.ManagedFields, byAPIServer)
 	}
 	// What the API server alone has written, such as its lease, it also maintains.
 	writers := slices.DeleteFunc(slices.Clone(o.ManagedFields), func(entry metav1.ManagedFieldsEntry) bool { return entry.Subresource != "" })

@@ -21,7 +21,6 @@ import (
 
 const (
 	maxObstacles = 30
-	crdResource  = "customresourcedefinitions.apiextensions.k8s.io"
 	// policyRefresh allows for the API server reloading its admission policies only
 	// once a second. Nothing shows that it has.
 	policyRefresh = 1200 * time.Millisecond
@@ -84,7 +83,7 @@ func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool
 	if err != nil {
 		return nil, false, err
 	}
-	listing, complete := r.objects.look(ctx, api.Kinds, r.logWorks(ctx))
+	listing, complete := r.objects.look(ctx, api, r.logWorks(ctx))
 	if !complete {
 		// Listing every kind is slow, so the passes in between follow what is left.
 		var search kube.Search
@@ -136,7 +135,7 @@ func (r *reset) remove(ctx context.Context, o kube.Object) error {
 	}
 	// Without its own finalizer, a CRD would leave its objects in etcd for a successor to find.
 	needed := slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool {
-		return !o.Kind.Is(crdResource) || name != apiextensionsv1.CustomResourceCleanupFinalizer
+		return !o.Kind.Is(kube.CRDResource) || name != apiextensionsv1.CustomResourceCleanupFinalizer
 	})
 	if len(needed) < len(o.Finalizers) {
 		// Where a test has finalized a namespace by hand, nothing in it can be

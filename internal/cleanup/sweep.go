@@ -70,8 +70,8 @@ func (s *sweep) pass(ctx context.Context) outcome {
 	} else if len(api.Unavailable) > 0 {
 		s.watchAPIServices()
 	}
-	kinds := slices.DeleteFunc(api.Kinds, func(kind kube.Kind) bool { return s.empty[kind] })
-	listing, tracked := s.objects.look(ctx, kinds, s.logged)
+	kinds := slices.DeleteFunc(slices.Clone(api.Kinds), func(kind kube.Kind) bool { return s.empty[kind] })
+	listing, tracked := s.objects.look(ctx, api, s.logged)
 	if !tracked {
 		listing = s.Client.List(ctx, kinds, s.namespace.Name)
 	} else if len(listing.Failed) == 0 {

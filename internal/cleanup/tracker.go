@@ -37,9 +37,9 @@ type tracker struct {
 	looked time.Time
 }
 
-// look finds the pending objects of the kinds, and those that have been written. logged is the
+// look finds the pending objects, and those that have been written. logged is the
 // result of logWorks. If the log cannot tell, look finds nothing and reports false.
-func (t *tracker) look(ctx context.Context, kinds []kube.Kind, logged bool) (kube.Listing, bool) {
+func (t *tracker) look(ctx context.Context, api kube.API, logged bool) (kube.Listing, bool) {
 	if t.looked = time.Now(); !logged {
 		return kube.Listing{}, false
 	}
@@ -56,6 +56,10 @@ func (t *tracker) look(ctx context.Context, kinds []kube.Kind, logged bool) (kub
 		// The kind's preferred version may have changed.
 		pending[o.Kind.GroupResource()] = append(pending[o.Kind.GroupResource()], types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
 	}
+	kinds, err := t.withUndiscovered(ctx, api.Kinds, sets.KeySet(written).Union(sets.KeySet(pending)))
+	if err != nil {
+		return kube.Listing{}, false
+	}
 	var search kube.Search
 	for _, kind := range kinds {
 		// An aggregated API server can make objects with no request to this one.
@@ -66,6 +70,23 @@ func (t *tracker) look(ctx context.Context, kinds []kube.Kind, logged bool) (kub
 		}
 	}
 	return t.Client.Find(ctx, search, t.namespace), true
+}
+
+// withUndiscovered adds the kinds of new CRDs, which can have objects before discovery lists them.
+func (t *tracker) withUndiscovered(ctx context.Context, discovered []kube.Kind, wanted sets.Set[schema.GroupResource]) ([]kube.Kind, error) {
+	for _, kind := range discovered {
+		wanted.Delete(kind.GroupResource())
+	}
+	kinds := slices.Clone(discovered)
+	for resource := range wanted {
+		kind, served, err := t.Client.CustomKind(ctx, resource)
+		if err != nil {
+			return nil, err
+		} else if served {
+			kinds = append(kinds, kind)
+		}
+	}
+	return kinds, nil
 }
 
 // advance notes that the last look missed nothing, and that of what it found only some objects still matter.

@@ -23,13 +23,13 @@ type collector struct {
 	*program
 	arrivals
 	crds *crds
-	// downSince is when a stream of CRDs began to keep the collector down. It needs mu.
-	downSince time.Time
-	hasRun    bool
+	// downSince is when a stream of CRDs began to keep the collector down, and complained is when that was last logged. They need mu.
+	downSince, complained time.Time
+	hasRun                bool
 }
 
 func newCollector(p *program, starting *progress) *collector {
-	return &collector{program: p, crds: newCRDs(starting), arrivals: arrivals{heard: make(chan struct{}), turnDue: make(chan struct{}, 1)}}
+	return &collector{program: p, crds: newCRDs(starting), arrivals: arrivals{caughtUp: time.Unix(0, 0), heard: make(chan struct{}), turnDue: make(chan struct{}, 1)}}
 }
 
 // crdChanged restarts the collector for a new or changed kind. After a removal a
@@ -37,13 +37,16 @@ func newCollector(p *program, starting *progress) *collector {
 // deleted. One that is still starting would wait 30 s for the kind, so it restarts.
 func (c *collector) crdChanged(removed bool) {
 	c.RestartIf(func(ready, paused bool) bool {
+		if ready && time.Since(c.readySince) > reactionTime {
+			c.caughtUp = time.Now().Add(-reactionTime)
+		}
 		switch {
 		case removed && ready:
 			return false
 		case ready || paused || c.downSince.IsZero():
 			c.downSince = time.Now()
-		case time.Since(c.downSince) > longSuspension:
-			c.downSince = time.Now()
+		case min(time.Since(c.downSince), time.Since(c.complained)) > longSuspension:
+			c.complained = time.Now()
 			c.Logger.Info("garbage collection is suspended for as long as CRDs keep coming and going")
 		}
 		return true
@@ -64,6 +67,9 @@ func (c *collector) run(ctx context.Context) error {
 			return strings.Contains(lines, collectorReady), skippedError(lines, c.selection)
 		})
 		if err == nil {
+			c.mu.Lock()
+			c.readySince = time.Now()
+			c.mu.Unlock()
 			c.SetReady(ctx)
 			c.collectStranded(ctx)
 		}

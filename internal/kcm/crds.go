@@ -77,9 +77,11 @@ type crds struct {
 	present map[string]crd
 	uids    sets.Set[types.UID]
 	// removed holds the kinds that went away since the collector last started.
-	removed  removals
-	warmed   map[crd]bool
-	progress *progress
+	removed removals
+	warmed  map[crd]bool
+	// Only a new mostWarmed is progress, so CRDs that come and go cannot put off a time-out for good.
+	mostWarmed int
+	progress   *progress
 }
 
 func newCRDs(starting *progress) *crds {
@@ -108,7 +110,9 @@ func (c *crds) observe(now crd, gone bool) bool {
 		}
 		return true
 	}
-	c.present[now.name] = now
+	if c.present[now.name] = now; now != before {
+		delete(c.warmed, before)
+	}
 	c.uids.Insert(now.uid)
 	for _, kind := range now.kinds() {
 		delete(c.removed, kind)
@@ -159,18 +163,12 @@ func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) erro
 	group.SetLimit(parallelLists)
 	present, _ := c.snapshot()
 	for _, definition := range present {
-		c.mu.Lock()
-		warmed := c.warmed[definition]
-		c.warmed[definition] = true
-		c.mu.Unlock()
+		warmed := c.markWarmed(definition)
 		kind, found := api.Find(definition.groupKind)
 		if !found || warmed && definition.webhook == "" {
 			continue
 		}
 		group.Go(func() error {
-			if !warmed {
-				defer c.progress.note()
-			}
 			if definition.webhook != "" {
 				return definition.stall(ctx, client, kind)
 			}
@@ -179,6 +177,20 @@ func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) erro
 		})
 	}
 	return group.Wait()
+}
+
+// markWarmed reports whether the CRD was marked already.
+func (c *crds) markWarmed(definition crd) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.warmed[definition] || c.present[definition.name] != definition {
+		return true
+	}
+	if c.warmed[definition] = true; len(c.warmed) > c.mostWarmed {
+		c.mostWarmed = len(c.warmed)
+		c.progress.note()
+	}
+	return false
 }
 
 func (c *crds) forget(handled removals) {

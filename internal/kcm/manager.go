@@ -223,7 +223,7 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 		ctx, cancel = m.progress.patient(ctx, m.options.Timeout, context.DeadlineExceeded)
 		defer cancel()
 	}
-	m.collector.Resume()
+	m.collector.resume()
 	if err := m.collector.AwaitReady(ctx); err != nil {
 		return fmt.Errorf("wait for the garbage collector: %w", err)
 	}

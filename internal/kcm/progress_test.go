@@ -29,3 +29,20 @@ func TestAStartTimesOutOnlyForLackOfProgress(t *testing.T) {
 		t.Errorf("ended %s after the last step, with %v", quiet, context.Cause(ctx))
 	}
 }
+
+func TestCRDsThatComeAndGoAreNoProgress(t *testing.T) {
+	var p progress
+	known := newCRDs(&p)
+	progresses := func(kind string) bool {
+		p.last.Store(nil)
+		known.observe(summarize(newCRD(kind)), false)
+		known.markWarmed(summarize(newCRD(kind)))
+		return p.last.Load() != nil
+	}
+	if !progresses("First") || !progresses("Second") {
+		t.Error("a further CRD was no progress")
+	}
+	if known.observe(summarize(newCRD("Second")), true); progresses("Third") {
+		t.Error("a CRD in another's place was progress")
+	}
+}

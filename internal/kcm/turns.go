@@ -15,13 +15,13 @@ import (
 )
 
 const (
-	// starvation is how long CRDs may keep the collector down before it gets a turn.
-	starvation = time.Second
-	// recentWork is how long after a client's last write there may be garbage to collect.
-	// A suite that only installs many CRDs is thus not slowed by turns.
-	recentWork = 30 * time.Second
+	// CRDs may keep the collector down for this long before it gets a turn, if garbage is likely
+	// or only possible. Otherwise it gets none, so a suite that only installs CRDs is never held up.
+	waitIfLikely, waitIfPossible = time.Second, 10 * time.Second
 	// workTime is how long the collector works in a turn, once it is ready.
 	workTime = 500 * time.Millisecond
+	// reactionTime is how long a working collector may take to begin on garbage. Its deletions then count as more.
+	reactionTime = workTime / 2
 	// longestTurn ends before the API server would establish a held CRD by itself.
 	longestTurn = 4 * time.Second
 	turnPoll    = 2 * time.Millisecond
@@ -37,6 +37,8 @@ type arrivals struct {
 	// held is nil except during a turn.
 	held      map[types.UID]crd
 	turnEnded time.Time
+	// readySince is when the collector last became ready. It has had time for any garbage from before caughtUp.
+	readySince, caughtUp time.Time
 	// heard is closed, and replaced, when the collector has heard of a change.
 	heard chan struct{}
 	// turnDue is signalled when a turn begins.
@@ -71,8 +73,20 @@ func (c *collector) hear(definition crd, gone bool) {
 
 // starved needs c.mu.
 func (c *collector) starved() bool {
-	return c.Establisher != nil && c.Audit != nil && c.Status().State == controllers.Starting &&
-		min(time.Since(c.downSince), time.Since(c.turnEnded)) > starvation && time.Since(c.Audit.LastWork()) < recentWork
+	if c.Establisher == nil || c.Audit == nil || c.Status().State != controllers.Starting {
+		return false
+	}
+	waited := min(time.Since(c.downSince), time.Since(c.turnEnded))
+	likely, possible := c.Audit.LastGarbage()
+	return waited > waitIfLikely && likely.After(c.caughtUp) || waited > waitIfPossible && possible.After(c.caughtUp)
+}
+
+// resume counts as garbage of any age, because its caller waits for the collector.
+func (c *collector) resume() {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.caughtUp = time.Time{}
+	c.Resume()
 }
 
 // awaitAware is the establisher's gate. It returns when no process is left that does not know of the CRD.
@@ -103,6 +117,7 @@ func (c *collector) takeTurns(lifetime context.Context) {
 		c.awaitEndOfTurn(lifetime)
 		c.mu.Lock()
 		for _, definition := range c.held {
+			c.Logger.Info("a new CRD was established late, so that the garbage collector could work between restarts", "crd", definition.name)
 			c.hear(definition, false)
 		}
 		c.held, c.turnEnded = nil, time.Now()

@@ -1,12 +1,16 @@
 package kcm
 
 import (
+	"cmp"
+	"path/filepath"
 	"testing"
 	"time"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/establish"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
@@ -52,5 +56,48 @@ func TestATurnHoldsNewCRDsBackUnlessTheyAreEstablishedAnyway(t *testing.T) {
 	r.observe(forced, false)
 	if r.wantInterrupted(run, true); len(r.held) > 0 {
 		t.Errorf("still holds %v", r.held)
+	}
+}
+
+func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
+	const (
+		create = `{"verb": "create", "objectRef": {"resource": "configmaps"}, "responseStatus": {"code": 201}}`
+		apply  = `{"verb": "patch", "objectRef": {"resource": "configmaps"}, "responseStatus": {"code": 201}}`
+		update = `{"verb": "update", "objectRef": {"resource": "configmaps"}, "responseStatus": {"code": 200}}`
+		remove = `{"verb": "delete", "objectRef": {"resource": "configmaps"}, "responseStatus": {"code": 200}}`
+		noKind = `{"verb": "delete", "objectRef": {"apiGroup": "apiextensions.k8s.io", "resource": "customresourcedefinitions", "name": "widgets.example.com"}, "responseStatus": {"code": 200}}`
+		widget = `{"verb": "create", "objectRef": {"apiGroup": "example.com", "resource": "widgets"}, "responseStatus": {"code": 201}}`
+	)
+	for name, test := range map[string]struct {
+		events         string
+		down           time.Duration
+		caughtUp, want bool
+	}{
+		"nothing written":          {"", time.Hour, false, false},
+		"a create":                 {create, 2 * waitIfLikely, false, false},
+		"an apply that creates":    {apply, 2 * waitIfLikely, false, false},
+		"a create, long ago":       {create, 2 * waitIfPossible, false, true},
+		"an update":                {update, 2 * waitIfLikely, false, true},
+		"a delete":                 {remove, 2 * waitIfLikely, false, true},
+		"a delete that was seen":   {remove, time.Hour, true, false},
+		"an unused CRD's deletion": {noKind, time.Hour, false, false},
+		"a used CRD's deletion":    {widget + "\n" + noKind, 2 * waitIfLikely, false, true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newRig(t)
+			log, err := audit.NewLog(kit.WriteFile(t, filepath.Join(t.TempDir(), "audit"), cmp.Or(test.events, "{}")+"\n"), audit.NewRecord(r.Logger))
+			kit.Must(t, err)
+			defer log.Close()
+			kit.Must(t, log.Sync())
+			r.Audit, r.Establisher = log, &establish.Establisher{}
+			if run := r.next(); test.caughtUp {
+				run.becomeReady()
+				time.Sleep(reactionTime)
+			}
+			r.crdChanged(false)
+			if r.downSince = time.Now().Add(-test.down); r.starved() != test.want {
+				t.Errorf("a turn is due: %t", !test.want)
+			}
+		})
 	}
 }

@@ -48,7 +48,7 @@ func (s *Search) AddObjects(objects ...Object) {
 func (c *Client) Find(ctx context.Context, search Search, namespace string) Listing {
 	whole, named := slices.Clone(search.whole), []Object{}
 	for kind, names := range search.named {
-		if slices.Contains(whole, kind) || !kind.Deletable {
+		if slices.Contains(whole, kind) || !kind.listedIn(namespace) {
 			continue
 		} else if len(names) > mostReads {
 			whole = append(whole, kind)

@@ -8,11 +8,16 @@ import (
 	"slices"
 	"strings"
 
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/version"
 	"k8s.io/client-go/discovery"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 )
+
+// CRDResource is the resource of CustomResourceDefinitions, as Kind.Is takes it.
+const CRDResource = "customresourcedefinitions.apiextensions.k8s.io"
 
 // A Kind is one kind of object, at the version that the server prefers.
 type Kind struct {
@@ -29,6 +34,11 @@ func (k Kind) GroupKind() schema.GroupKind { return schema.GroupKind{Group: k.Gr
 // Is reports whether k is the given resource, such as "pods" or "roles.rbac.authorization.k8s.io".
 func (k Kind) Is(resource string) bool {
 	return k.GroupResource() == schema.ParseGroupResource(resource)
+}
+
+// listedIn reports whether a listing of a namespace, or of the cluster for "", covers the kind.
+func (k Kind) listedIn(namespace string) bool {
+	return k.Deletable && (k.Namespaced || namespace == "")
 }
 
 // Core returns a kind of the core group, which needs no discovery.
@@ -124,4 +134,22 @@ func (c *Client) discoverThrough(transport http.RoundTripper) (API, error) {
 		}
 	}
 	return api, nil
+}
+
+// CustomKind asks a CRD for its kind, which is served a moment before discovery lists it.
+// It reports false if there is no such CRD, or none of its versions is served.
+func (c *Client) CustomKind(ctx context.Context, resource schema.GroupResource) (Kind, bool, error) {
+	if !strings.Contains(resource.Group, ".") {
+		return Kind{}, false, nil
+	}
+	crd, err := c.Extensions.ApiextensionsV1().CustomResourceDefinitions().Get(ctx, resource.String(), metav1.GetOptions{})
+	if err != nil {
+		return Kind{}, false, client.IgnoreNotFound(err)
+	}
+	for _, v := range crd.Spec.Versions {
+		if v.Served {
+			return Kind{GroupVersionResource: resource.WithVersion(v.Name), Name: crd.Spec.Names.Kind, Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped, Deletable: true}, true, nil
+		}
+	}
+	return Kind{}, false, nil
 }

@@ -99,7 +99,7 @@ func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listi
 	var group errgroup.Group
 	group.SetLimit(parallelRequests)
 	for i, kind := range kinds {
-		if !kind.Deletable || namespace != "" && !kind.Namespaced {
+		if !kind.listedIn(namespace) {
 			continue
 		}
 		group.Go(func() error {
