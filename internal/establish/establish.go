@@ -1,11 +1,13 @@
 // Package establish marks new CRDs as established, in the API server's place.
 //
-// The API server delays each create by two seconds while a CRD's Established condition is
-// younger than that, so that other API servers can catch up. A test cluster has no others.
-// Changing the condition afterwards would be too late for a quick client, and would make
-// that client's own update of the CRD conflict. So the API server is told that it has a peer,
-// which makes it wait five seconds before it establishes a CRD, and this package makes the
-// same write first, with an earlier time. If this process is paused, the API server takes over.
+// While a CRD's Established condition is less than two seconds old, the API server delays each
+// create of that kind by two seconds, so that other API servers can catch up. A test cluster has no
+// others. Backdating the condition afterwards would be too late for a quick client, and would make
+// that client's own update of the CRD conflict.
+//
+// So the API server is told that it has a peer, which makes it wait five seconds before it
+// establishes a CRD. This package writes the same condition first, with an earlier time. If this
+// process is paused, the API server establishes the CRD itself.
 package establish
 
 import (
@@ -24,16 +26,18 @@ import (
 )
 
 const (
-	// createDelay is how young the condition must be for the API server to delay a create.
+	// createDelay is the age of the Established condition below which the API
+	// server delays creates.
 	createDelay = 2 * time.Second
 	// parallelWrites keeps the API server from decoding many large CRDs at once.
 	parallelWrites = 2
 )
 
-// A Gate returns when a CRD may be established, or when ctx ends.
+// A Gate blocks until a CRD may be established, or until ctx ends.
 type Gate func(ctx context.Context, crd types.UID)
 
-// An Establisher follows the CRDs of an API server that was started with flags.LeaveEstablishing.
+// An Establisher watches and establishes the CRDs of an API server that was started with the flags
+// from flags.LeaveEstablishing.
 type Establisher struct {
 	client  *kube.Client
 	stop    context.CancelFunc
@@ -42,11 +46,11 @@ type Establisher struct {
 
 	mu   sync.Mutex
 	gate Gate
-	// abandon ends the work on each CRD's last state.
+	// abandon cancels, for each CRD, the work that was begun for its last observed state.
 	abandon map[types.UID]context.CancelFunc
 }
 
-// Start returns at once.
+// Start starts an Establisher in the background, and returns at once.
 func Start(client *kube.Client) *Establisher {
 	lifetime, stop := context.WithCancel(context.Background())
 	e := &Establisher{client: client, stop: stop, slots: make(chan struct{}, parallelWrites), abandon: map[types.UID]context.CancelFunc{}}
@@ -64,7 +68,7 @@ func (e *Establisher) Stop() {
 	e.running.Wait()
 }
 
-// SetGate has each CRD from now on wait for gate.
+// SetGate makes each CRD that is observed from now on wait for gate before it is established.
 func (e *Establisher) SetGate(gate Gate) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -99,7 +103,8 @@ func (e *Establisher) observe(lifetime context.Context, crd *apiextensionsv1.Cus
 		select {
 		case e.slots <- struct{}{}:
 			defer func() { <-e.slots }()
-			// A write that is under way is not abandoned, because the API server would log that as an error.
+			// The write uses lifetime and not wanted, because the API server would log a
+			// cancelled write as an error.
 			if wanted.Err() == nil {
 				e.establish(lifetime, crd)
 			}
@@ -108,7 +113,8 @@ func (e *Establisher) observe(lifetime context.Context, crd *apiextensionsv1.Cus
 	})
 }
 
-// establish writes as the API server's own user, so webhooks and policies see the request that they would see anyway.
+// establish writes a CRD's Established condition. It acts as the API server's own user, so that
+// webhooks and policies see the same request as they would without kcmenv.
 func (e *Establisher) establish(ctx context.Context, crd *apiextensionsv1.CustomResourceDefinition) {
 	verdict := apiextensionsv1.CustomResourceDefinitionCondition{
 		Type: apiextensionsv1.Established, Status: apiextensionsv1.ConditionTrue, Reason: "InitialNamesAccepted", Message: "the initial names have been accepted",
@@ -122,11 +128,13 @@ func (e *Establisher) establish(ctx context.Context, crd *apiextensionsv1.Custom
 	apihelpers.SetCRDCondition(crd, verdict)
 	apihelpers.FindCRDCondition(crd, apiextensionsv1.Established).LastTransitionTime = metav1.NewTime(time.Now().Add(-createDelay))
 	ctx = kube.As(ctx, kube.Identity{UserName: kube.APIServerUser, Groups: []string{kube.AdminGroup}})
-	// After a conflict, the watch brings the newer state. After any other failure, the API server tries by itself.
+	// The error can be ignored. After a conflict, the watch delivers the newer CRD. After any other
+	// failure, the API server establishes the CRD itself.
 	_, _ = e.client.Extensions.ApiextensionsV1().CustomResourceDefinitions().UpdateStatus(ctx, crd, metav1.UpdateOptions{FieldManager: "kube-apiserver"})
 }
 
-// refusesCABundle reports whether the API server would withhold the condition, as it does from 1.31 on.
+// refusesCABundle reports whether the API server would refuse to establish the CRD because its
+// conversion webhook's CA bundle is invalid. It does so from Kubernetes 1.31 on.
 func (e *Establisher) refusesCABundle(ctx context.Context, crd *apiextensionsv1.CustomResourceDefinition) bool {
 	if kube.ConversionWebhook(crd) == "" {
 		return false

@@ -10,20 +10,21 @@ import (
 )
 
 const (
-	// quietAfterCRD lets a burst of CRDs cost one restart.
+	// quietAfterCRD is the pause before a restart, so that a burst of CRDs costs only one.
 	quietAfterCRD = 50 * time.Millisecond
-	// conversionCheck is how often kinds behind a conversion webhook are looked at.
+	// conversionCheck is how often the kinds that have a conversion webhook are checked.
 	conversionCheck = 500 * time.Millisecond
 	// longSuspension is how long CRDs may keep the collector down before that is logged.
 	longSuspension = 3 * time.Second
 )
 
-// A collector keeps the garbage collector's process in step with the CRDs.
+// A collector runs the garbage collector's process, and restarts it as the CRDs change.
 type collector struct {
 	*program
 	arrivals
 	crds *crds
-	// downSince is when a stream of CRDs began to keep the collector down, and complained is when that was last logged. They need mu.
+	// downSince is when a stream of CRDs began to keep the collector down, and complained is when
+	// that was last logged. Both are guarded by mu.
 	downSince, complained time.Time
 	hasRun                bool
 }
@@ -32,9 +33,10 @@ func newCollector(p *program, starting *progress) *collector {
 	return &collector{program: p, crds: newCRDs(starting), arrivals: arrivals{caughtUp: time.Unix(0, 0), heard: make(chan struct{}), turnDue: make(chan struct{}, 1)}}
 }
 
-// crdChanged restarts the collector for a new or changed kind. After a removal a
-// running collector is left alone, because it must see the CRD's objects being
-// deleted. One that is still starting would wait 30 s for the kind, so it restarts.
+// crdChanged restarts the collector for a new or changed kind. After a removal, a running
+// collector is left alone, because it must see the CRD's objects being deleted. A collector that
+// is still starting is restarted, because it would wait 30 s for a kind that no longer exists. The
+// caller must hold c.mu.
 func (c *collector) crdChanged(removed bool) {
 	c.RestartIf(func(ready, paused bool) bool {
 		if ready && time.Since(c.readySince) > reactionTime {
@@ -53,7 +55,7 @@ func (c *collector) crdChanged(removed bool) {
 	})
 }
 
-// run runs one process until ctx ends.
+// run runs the garbage collector's process once, until ctx ends.
 func (c *collector) run(ctx context.Context) error {
 	if c.hasRun {
 		kube.Sleep(ctx, quietAfterCRD)
@@ -80,8 +82,8 @@ func (c *collector) run(ctx context.Context) error {
 	})
 }
 
-// watchConversions names a conversion webhook that fails, and restarts the
-// collector when it recovers, which is sooner than the collector's own back-off.
+// watchConversions reports a conversion webhook that fails. When the webhook recovers, it restarts
+// the collector, which is quicker than waiting out the collector's own back-off.
 func (c *collector) watchConversions(ctx context.Context, api kube.API, stall error) {
 	for stall == nil && kube.Sleep(ctx, conversionCheck) {
 		stall = c.crds.warm(ctx, c.Client, api)

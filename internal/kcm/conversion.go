@@ -18,7 +18,7 @@ import (
 // conversionPatience is how long a conversion webhook may take to answer.
 const conversionPatience = 3 * time.Second
 
-// A stallError is a conversion webhook that keeps a kind from being listed.
+// A stallError reports a conversion webhook that keeps a kind from being listed.
 type stallError struct {
 	crd crd
 	err error
@@ -31,9 +31,9 @@ func (e stallError) Error() string {
 
 // stall returns a stallError if the kind's conversion webhook holds the collector up.
 //
-// When a conversion fails, the API server's cache of that version falls behind in
-// silence for 30 s. Comparing it with the cache of the stored version shows that
-// at once, and costs a healthy webhook no calls that the test did not cause.
+// When a conversion fails, the API server's cache of that version falls behind, and reports no
+// error for 30 s. Comparing it with the cache of the stored version shows the failure at once, and
+// sends a healthy webhook no calls beyond those that the test caused.
 func (c crd) stall(ctx context.Context, client *kube.Client, kind kube.Kind) error {
 	storedKind := kind
 	storedKind.Version = cmp.Or(c.stored, kind.Version)
@@ -69,7 +69,7 @@ func (c crd) stall(ctx context.Context, client *kube.Client, kind kube.Kind) err
 func cachedVersions(ctx context.Context, client *kube.Client, kind kube.Kind) (map[types.NamespacedName]string, error) {
 	ctx, cancel := context.WithTimeout(ctx, conversionCheck)
 	defer cancel()
-	// With a limit, a cold cache is bypassed and not waited for.
+	// Setting a limit makes the API server bypass a cold cache instead of waiting for it.
 	list, err := client.Metadata.Resource(kind.GroupVersionResource).List(ctx, metav1.ListOptions{ResourceVersion: "0", Limit: math.MaxInt32})
 	if err != nil {
 		return nil, err

@@ -23,7 +23,7 @@ const (
 	parallelLists     = 8
 )
 
-// A crd is what matters here of a CustomResourceDefinition.
+// A crd holds the parts of a CustomResourceDefinition that this package needs.
 type crd struct {
 	name      string
 	uid       types.UID
@@ -31,7 +31,7 @@ type crd struct {
 	// served holds the served versions, joined so that the struct is comparable.
 	served string
 	stored string
-	// rejected is set while another CRD has its names.
+	// rejected is set while its names are not accepted, because another CRD has them.
 	rejected bool
 	// webhook says where its conversion webhook is, if it has one.
 	webhook string
@@ -67,8 +67,8 @@ func (c crd) kinds() []schema.GroupVersionKind {
 	return kinds
 }
 
-// removals holds when each kind went with its CRD. An owner reference names a
-// version, so a successor that serves others does not bring it back.
+// removals holds the time at which each kind's CRD was deleted. The key includes the version, as an
+// owner reference does, so a new CRD that serves only other versions does not cancel the removal.
 type removals map[schema.GroupVersionKind]time.Time
 
 // crds is the cluster's CustomResourceDefinitions, as last seen.
@@ -79,7 +79,8 @@ type crds struct {
 	// removed holds the kinds that went away since the collector last started.
 	removed removals
 	warmed  map[crd]bool
-	// Only a new mostWarmed is progress, so CRDs that come and go cannot put off a time-out for good.
+	// mostWarmed is the largest that warmed has been. Only a new maximum counts as progress, so
+	// that CRDs that come and go cannot postpone a time-out for ever.
 	mostWarmed int
 	progress   *progress
 }
@@ -94,9 +95,9 @@ func (c *crds) has(uid types.UID) bool {
 	return c.uids.Has(uid)
 }
 
-// observe reports whether a kind has come, gone or changed its versions. A new CRD
-// counts at once, because its first object can be written before a watcher hears
-// that it is established.
+// observe records a CRD's state, and reports whether its kind was added, removed or changed. A new
+// CRD counts even before it is established, because its first object can be written before a
+// watcher learns that it is.
 func (c *crds) observe(now crd, gone bool) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -127,8 +128,8 @@ func (c *crds) snapshot() (present []crd, removed removals) {
 	return present, maps.Clone(c.removed)
 }
 
-// awaitDiscovery waits until discovery agrees with the CRDs, because a starting
-// collector asks only once in 30 s.
+// awaitDiscovery waits until discovery agrees with the CRDs. A starting collector reads discovery
+// once, and does not read it again for 30 s.
 func (c *crds) awaitDiscovery(ctx context.Context, client *kube.Client) (api kube.API) {
 	began := time.Now()
 	// Only ctx can end the wait, and the caller looks at that.
@@ -156,8 +157,9 @@ func (c crd) agreesWith(api kube.API) bool {
 	return !slices.ContainsFunc(served, func(version string) bool { return !api.Serves(c.groupKind.WithVersion(version)) })
 }
 
-// warm lists each new kind once, so that the API server has its cache ready and
-// does not ask the collector to come back in a second. It returns any stall.
+// warm lists each new kind once, so that the API server's cache of it is ready. With a cold cache,
+// the server would tell the collector to retry in a second. warm returns a stallError if a
+// conversion webhook fails.
 func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) error {
 	var group errgroup.Group
 	group.SetLimit(parallelLists)
@@ -172,14 +174,14 @@ func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) erro
 			if definition.webhook != "" {
 				return definition.stall(ctx, client, kind)
 			}
-			_, _ = cachedVersions(ctx, client, kind) // A failure costs only that second.
+			_, _ = cachedVersions(ctx, client, kind) // A failure only costs the collector that retry.
 			return nil
 		})
 	}
 	return group.Wait()
 }
 
-// markWarmed reports whether the CRD was marked already.
+// markWarmed marks a CRD as warmed, and reports whether it was marked already.
 func (c *crds) markWarmed(definition crd) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()

@@ -1,8 +1,8 @@
 // Package kcm runs kube-controller-manager beside an API server.
 //
-// The garbage collector has a process of its own. It learns of a new kind at
-// once only by restarting, and restarting the other controllers would reset the
-// namespace controller's timers.
+// The garbage collector (the "collector") runs in a process of its own. Only a restart makes it
+// notice a new kind at once, and restarting the other controllers with it would reset the namespace
+// controller's timers.
 package kcm
 
 import (
@@ -37,15 +37,17 @@ type Options struct {
 	Server      flags.ServerFacts
 	// Nodes is set if the cluster has simulated nodes.
 	Nodes bool
-	// Args, Out and Err are the caller's.
+	// Args, Out and Err are the caller's extra flags and output writers.
 	Args     *envtest.Arguments
 	Out, Err io.Writer
 
-	// Client makes this package's own requests. The two processes act as the two configs.
+	// Client makes this package's own requests. Collector and Others hold the credentials of the
+	// garbage collector's process and of the other controllers' process.
 	Client            *kube.Client
 	Collector, Others *rest.Config
 
-	// Establisher is nil unless this process establishes the CRDs. Audit is nil unless the log is kcmenv's.
+	// Establisher is nil unless this process establishes the CRDs. Audit is nil unless kcmenv
+	// configured the API server's audit log.
 	Establisher *establish.Establisher
 	Audit       *audit.Log
 
@@ -55,7 +57,7 @@ type Options struct {
 	Logger  *logging.Logger
 }
 
-// A Manager is the running controllers.
+// A Manager runs the kube-controller-manager processes.
 type Manager struct {
 	options   Options
 	collector *collector
@@ -64,7 +66,8 @@ type Manager struct {
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// started is set once a death is no longer for Start to report.
+	// started is set once Start has succeeded. Until then, a process's death is Start's
+	// error, and is not logged.
 	started atomic.Bool
 }
 
@@ -87,7 +90,7 @@ func Start(ctx context.Context, o Options) (*Manager, error) {
 	ctx, cancel := m.progress.patient(ctx, o.Timeout, fmt.Errorf("%w after %s without progress; %s", errNotReady, o.Timeout, cure.RaiseTimeout))
 	defer cancel()
 	if err := m.start(ctx); err != nil {
-		_ = m.Stop() // It could only repeat err.
+		_ = m.Stop() // Stop's error could only repeat err.
 		return nil, err
 	}
 	m.started.Store(true)
@@ -114,7 +117,8 @@ func (m *Manager) start(ctx context.Context) error {
 				return fmt.Errorf("list the CustomResourceDefinitions, which takes an administrator's config: %w", err)
 			}
 			m.supervise(lifetime, m.collector.program, m.collector.run, "no garbage will be collected")
-			// A suite serves its webhooks only after Start, so a stall is logged and no error.
+			// A suite serves its webhooks only after Start, so a failing conversion webhook is
+			// logged but does not fail Start.
 			if err := m.collector.awaitStart(ctx); !errors.As(err, &stallError{}) {
 				return err
 			}
@@ -124,9 +128,9 @@ func (m *Manager) start(ctx context.Context) error {
 	return group.Wait()
 }
 
-// followCRDs tells the collector of new kinds, and returns a function that waits for
-// the first list. When the API server goes down it restarts both processes, because
-// they would otherwise back off for up to a minute after it is back.
+// followCRDs watches the CRDs and tells the collector of changes. The function that it returns
+// waits until they have first been listed. When the API server goes down, followCRDs restarts both
+// processes, which would otherwise back off for up to a minute after it is back.
 func (m *Manager) followCRDs(lifetime context.Context) (listed func(context.Context) error) {
 	first := make(chan error, 1)
 	if m.collector != nil && m.options.Establisher != nil {
@@ -192,7 +196,7 @@ func (m *Manager) background(run func()) {
 	}()
 }
 
-// Stop ends the processes. It reports one that had died by itself.
+// Stop ends the processes. It returns an error for any that had died by itself.
 func (m *Manager) Stop() error {
 	m.stop()
 	m.running.Wait()

@@ -16,7 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/supervisor"
 )
 
-// A program is one of the two kube-controller-manager processes, over all its runs.
+// A program is one of the two kube-controller-manager processes, across all its restarts.
 type program struct {
 	Options
 	*supervisor.Supervisor
@@ -33,14 +33,14 @@ func newProgram(o Options, name string, selection controllers.Selection, config 
 	log, err := o.Guard.Log(name)
 	secondary := selection.Has(controllers.GarbageCollector) && len(selection.Names()) < len(o.Controllers.Names())
 	args := flags.Manager{Controllers: selection, Server: o.Server, Kubeconfig: path, Dir: o.Guard.Dir(), Secondary: secondary, Nodes: o.Nodes}.Args(o.Args)
-	// A process may restart after a test has changed the folder that the binary's
-	// path and the caller's flags are relative to.
+	// The binary's path and the caller's flags may be relative. Capture the working directory now,
+	// because a test may change it before the process restarts.
 	dir, _ := os.Getwd()
 	command := process.Command{Path: o.Binary, Args: args, Dir: dir, Log: log, Out: o.Out, Err: o.Err}
 	return &program{Options: o, Supervisor: supervisor.New(), selection: selection, command: command}, err
 }
 
-// runOthers runs one process of the controllers other than the garbage collector.
+// runOthers runs the process of all controllers but the garbage collector once, until ctx ends.
 func (p *program) runOthers(ctx context.Context) error {
 	p.Client.AwaitHealth(ctx)
 	return p.Guard.RunWith(ctx, p.command, func(ctx context.Context, running *process.Process) error {
@@ -52,7 +52,7 @@ func (p *program) runOthers(ctx context.Context) error {
 	})
 }
 
-// awaitStart is AwaitReady with the end of the log in a time-out's error.
+// awaitStart is like AwaitReady, but adds the end of the process's log to a time-out error.
 func (p *program) awaitStart(ctx context.Context) error {
 	err := p.AwaitReady(ctx)
 	if errors.Is(err, errNotReady) {

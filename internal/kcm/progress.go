@@ -8,7 +8,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// progress is when a start last got further. Its steps grow with the number of CRDs, so no fixed time suits them all.
+// progress holds the time at which a start last made progress. A start takes longer the more CRDs
+// there are, so no fixed time-out would suit every suite.
 type progress struct{ last atomic.Pointer[time.Time] }
 
 func (p *progress) note() {
@@ -16,7 +17,8 @@ func (p *progress) note() {
 	p.last.Store(&now)
 }
 
-// patient returns a context that ends, with a cause, once there has been no progress for a time.
+// patient returns a context that is cancelled with cause once there has been no progress for the
+// duration of patience.
 func (p *progress) patient(ctx context.Context, patience time.Duration, cause error) (context.Context, context.CancelFunc) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	p.note()

@@ -14,15 +14,15 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// With no port open, and no object that may be created as a probe, the log is
-// the only sign of readiness. These messages are the same from 1.30 to 1.37.
+// The log is the only sign of readiness, because the process opens no port and kcmenv may not
+// create an object as a probe. These messages are the same from Kubernetes 1.30 to 1.37.
 const (
 	collectorReady = "Proceeding to collect garbage"
 	cachesAwaited  = "Waiting for caches to sync"
 	cachesSynced   = "Caches are synced"
 
-	// quietSpell is how long a process that awaits no cache must have been
-	// silent to count as ready. Some controllers log nothing that tells.
+	// quietSpell is how long a process that is waiting for no cache must be silent to count as
+	// ready. Some controllers log nothing that shows they are ready.
 	quietSpell = time.Second
 )
 
@@ -35,8 +35,9 @@ var (
 
 // awaitControllers waits for the controllers other than the garbage collector.
 func awaitControllers(ctx context.Context, p *process.Process, selection controllers.Selection) error {
-	// Informers start once every controller is built, except the token
-	// controller's. So any other synced cache means that all skips are logged.
+	// Informers start only once every controller is built, so a synced cache means that all skipped
+	// controllers have been logged. The exception is the token controller, whose cache syncs
+	// earlier and so does not count.
 	early := 0
 	if selection.Has(controllers.ServiceAccountToken) {
 		early = 1
@@ -59,8 +60,9 @@ func awaitControllers(ctx context.Context, p *process.Process, selection control
 	})
 }
 
-// skippedError reports a controller that does not run, if it was asked for by name
-// or is the garbage collector, whose readiness would never come.
+// skippedError returns an error if the output says that a controller was skipped, and that
+// controller was asked for by name or is the garbage collector. A skipped garbage collector would
+// never report that it is ready.
 func skippedError(output string, selection controllers.Selection) error {
 	for _, match := range skipped.FindAllStringSubmatch(output, -1) {
 		message, name, gates := match[1], match[2], match[3]

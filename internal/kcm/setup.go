@@ -18,8 +18,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
-// admissionSuspicion is how long a thing may be missing before a dry run asks
-// whether admission refuses it.
+// admissionSuspicion is how long an object may be missing before a dry run checks whether
+// admission refuses it.
 const admissionSuspicion = 300 * time.Millisecond
 
 // A bootstrapObject is something that a controller sets up without being asked.
@@ -44,7 +44,7 @@ func awaitSetUp(ctx context.Context, client *kube.Client, selection controllers.
 			objects = append(objects, namespaceObjects(ctx, client, selection.Has, namespace.Name)...)
 		}
 	}
-	// No webhook is served yet, so one that is silent will stay so.
+	// The suite serves no webhook yet, so it is no use waiting for one that does not answer.
 	for i, p := range objects {
 		objects[i].dryRun = func(ctx context.Context) error { return client.Probe(ctx, p.dryRun) }
 	}
@@ -56,7 +56,7 @@ func AwaitNamespace(ctx context.Context, client *kube.Client, runs func(controll
 	return awaitObjects(ctx, namespaceObjects(ctx, client, runs, namespace), logger)
 }
 
-// awaitObjects waits side by side, so that a webhook that hangs costs its time only once.
+// awaitObjects waits for the objects concurrently, so that a hanging webhook delays it only once.
 func awaitObjects(ctx context.Context, objects []bootstrapObject, logger *logging.Logger) error {
 	var group errgroup.Group
 	for _, p := range objects {

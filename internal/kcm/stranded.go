@@ -18,9 +18,10 @@ const (
 	longestRetry = 10 * time.Second
 )
 
-// collectStranded finishes what a restart cut short. A collector that never saw
-// a kind cannot tell that owners of that kind are gone, so their children would
-// stay for ever, whereas on a real cluster it would have seen them go.
+// collectStranded collects the dependents that were left behind because their owners' CRD was
+// deleted around a restart. A collector that never saw a kind cannot tell that owners of that kind
+// are gone, so their dependents would stay for ever. On a real cluster, the collector would have
+// seen those owners being deleted.
 func (c *collector) collectStranded(ctx context.Context) {
 	_, removed := c.crds.snapshot()
 	if len(removed) == 0 {
@@ -28,7 +29,7 @@ func (c *collector) collectStranded(ctx context.Context) {
 	}
 	client, err := kube.NewClient(c.Collector)
 	if err != nil {
-		return // The process has just been started from the same config.
+		return // Unlikely, since the process has just started with the same config.
 	}
 	defer client.Close()
 	for pause := firstRetry; ; pause = min(2*pause, longestRetry) {
@@ -39,7 +40,7 @@ func (c *collector) collectStranded(ctx context.Context) {
 			c.crds.forget(removed)
 			return
 		}
-		// A conflict is routine, and one more try settles it.
+		// The first failure is often just a conflict, so only the second is logged.
 		if pause == 2*firstRetry {
 			c.Logger.Error(err, "cannot collect the children of a deleted CRD's objects; still trying")
 		}
@@ -49,8 +50,8 @@ func (c *collector) collectStranded(ctx context.Context) {
 	}
 }
 
-// releaseFrom deletes the objects whose owners are all of the removed kinds, and
-// takes such owners off the others.
+// releaseFrom deletes each object whose owners are all of removed kinds. If an object has other
+// owners too, it only loses its references to the removed kinds.
 func releaseFrom(ctx context.Context, client *kube.Client, removed removals) error {
 	api, err := client.Discover(ctx)
 	if err != nil {
@@ -61,7 +62,8 @@ func releaseFrom(ctx context.Context, client *kube.Client, removed removals) err
 		return !o.Terminating() && len(removed.ownersLeft(o)) < len(o.OwnerReferences)
 	})
 	err = kube.ForEach(stranded, func(listed kube.Object) error {
-		// Reading first, as the collector does, gives the record its reason.
+		// Read the object first, as the garbage collector does. The deletion log takes the reason
+		// for the deletion from that read.
 		o, exists, err := client.Get(ctx, listed.Kind, listed.Namespace, listed.Name, listed.UID)
 		others := removed.ownersLeft(o)
 		if !exists || len(others) == len(o.OwnerReferences) {
@@ -78,8 +80,8 @@ func releaseFrom(ctx context.Context, client *kube.Client, removed removals) err
 	return err
 }
 
-// ownersLeft keeps a reference that was made after its kind had gone, which a
-// real cluster would not act on either.
+// ownersLeft returns o's owner references, less those to removed kinds. It keeps such a reference
+// if o was created after the removal, since a real cluster would not act on it either.
 func (r removals) ownersLeft(o kube.Object) []metav1.OwnerReference {
 	return slices.DeleteFunc(slices.Clone(o.OwnerReferences), func(owner metav1.OwnerReference) bool {
 		at, removed := r[schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind)]

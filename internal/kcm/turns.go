@@ -15,37 +15,43 @@ import (
 )
 
 const (
-	// CRDs may keep the collector down for this long before it gets a turn, if garbage is likely
-	// or only possible. Otherwise it gets none, so a suite that only installs CRDs is never held up.
+	// These are how long CRDs may keep the collector down before it gets a turn (see arrivals),
+	// when garbage is likely and when it is only possible. If there can be no garbage it gets no
+	// turn, so a suite that only installs CRDs is never held up.
 	waitIfLikely, waitIfPossible = time.Second, 10 * time.Second
 	// workTime is how long the collector works in a turn, once it is ready.
 	workTime = 500 * time.Millisecond
-	// reactionTime is how long a working collector may take to begin on garbage. Its deletions then count as more.
+	// reactionTime is how long a working collector may take to begin on new garbage. Once it has
+	// begun, its own deletions count as a sign of more garbage.
 	reactionTime = workTime / 2
-	// longestTurn ends before the API server would establish a held CRD by itself.
+	// longestTurn limits a turn, so that it ends before the API server would establish
+	// a held CRD by itself.
 	longestTurn = 4 * time.Second
 	turnPoll    = 2 * time.Millisecond
 )
 
-// arrivals decides when the collector hears of a new CRD, which may be established only after that.
+// arrivals decides when the collector is told of a new CRD. kcmenv establishes the
+// CRD only after that.
 //
-// Normally it hears at once, and restarts. An endless stream of CRDs would then keep it down for
-// good. So after a while it gets a turn, during which new CRDs are held back. A CRD that is not
-// established is not in discovery and has no objects, so the collector need not know of it.
+// Normally the collector is told at once, and restarts. An endless stream of CRDs would then keep
+// it from ever working. So after a while it gets a "turn": a time to work during which new CRDs are
+// held back, unestablished. Such a CRD is not in discovery and has no objects, so the collector
+// need not know of it.
 type arrivals struct {
 	mu sync.Mutex
-	// held is nil except during a turn.
+	// held has the CRDs that are being held back. It is nil except during a turn.
 	held      map[types.UID]crd
 	turnEnded time.Time
-	// readySince is when the collector last became ready. It has had time for any garbage from before caughtUp.
+	// readySince is when the collector last became ready. It has had time to collect any garbage
+	// that arose before caughtUp.
 	readySince, caughtUp time.Time
-	// heard is closed, and replaced, when the collector has heard of a change.
+	// heard is closed, and replaced, each time that the collector is told of a CRD.
 	heard chan struct{}
 	// turnDue is signalled when a turn begins.
 	turnDue chan struct{}
 }
 
-// observe takes an event of the CRD watch.
+// observe handles an event from the CRD watch.
 func (c *collector) observe(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -62,7 +68,7 @@ func (c *collector) observe(definition *apiextensionsv1.CustomResourceDefinition
 	}
 }
 
-// hear needs c.mu.
+// hear tells the collector of a CRD, and restarts it if need be. The caller must hold c.mu.
 func (c *collector) hear(definition crd, gone bool) {
 	if c.crds.observe(definition, gone) {
 		c.crdChanged(gone)
@@ -71,7 +77,7 @@ func (c *collector) hear(definition crd, gone bool) {
 	c.heard = make(chan struct{})
 }
 
-// starved needs c.mu.
+// starved reports whether the collector is due a turn. The caller must hold c.mu.
 func (c *collector) starved() bool {
 	if c.Establisher == nil || c.Audit == nil || c.Status().State != controllers.Starting {
 		return false
@@ -81,7 +87,8 @@ func (c *collector) starved() bool {
 	return waited > waitIfLikely && likely.After(c.caughtUp) || waited > waitIfPossible && possible.After(c.caughtUp)
 }
 
-// resume counts as garbage of any age, because its caller waits for the collector.
+// resume resumes a paused collector. Its caller waits for the collector to work, so resume also
+// marks it as behind on all garbage, which entitles it to a turn.
 func (c *collector) resume() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -89,7 +96,8 @@ func (c *collector) resume() {
 	c.Resume()
 }
 
-// awaitAware is the establisher's gate. It returns when no process is left that does not know of the CRD.
+// awaitAware is the establish.Gate for the collector. It returns once the collector has been told
+// of the CRD, and any process that was started before that has ended.
 func (c *collector) awaitAware(ctx context.Context, uid types.UID) {
 	for ctx.Err() == nil {
 		c.mu.Lock()
@@ -140,7 +148,8 @@ func (c *collector) awaitEndOfTurn(lifetime context.Context) {
 	}
 }
 
-// heldKindIsWritten notices a client that skips discovery, which the API server serves before the CRD is established.
+// heldKindIsWritten reports whether a client has begun to write an object of a held CRD. A client
+// that skips discovery can, because the API server serves a kind before it is established.
 func (c *collector) heldKindIsWritten() bool {
 	inUse := c.Audit.InUse()
 	c.mu.Lock()

@@ -1,4 +1,5 @@
-// Package supervisor keeps a process running through restarts and pauses, and tells when it works.
+// Package supervisor keeps a process running through restarts and pauses, and tracks whether it is
+// ready. A "run" is one launch of the process, until it ends.
 package supervisor
 
 import (
@@ -10,17 +11,18 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// LaunchAttempts is how many times in a row a process may exit before it is ready.
+// LaunchAttempts is how many runs in a row may exit before becoming ready. After that many, the
+// process counts as dead.
 const LaunchAttempts = 3
 
-// Why AwaitReady may give up on a process that has not died.
+// AwaitReady returns these errors when it gives up on a process that has not died.
 var (
 	ErrStopped     = errors.New("the controller manager has been stopped")
 	ErrPausedAgain = errors.New("the garbage collector was paused again before it was ready")
 )
 
-// A Supervisor keeps one process running. A run has always ended before the next
-// begins, because two collectors that overlap delete what should be orphaned.
+// A Supervisor keeps one process running. Each run ends before the next begins. If two garbage
+// collectors overlapped, the older one would delete objects that should be orphaned.
 type Supervisor struct {
 	mu sync.Mutex
 	// changed is closed, and replaced, whenever a field below changes.
@@ -46,7 +48,7 @@ func (s *Supervisor) update(change func()) {
 	s.changed = make(chan struct{})
 }
 
-// await calls settled, with s.mu held, after each change until it is true or fails.
+// await calls settled now and after each change, with s.mu held, until it returns true or an error.
 func (s *Supervisor) await(ctx context.Context, settled func() (bool, error)) error {
 	for {
 		s.mu.Lock()
@@ -64,8 +66,8 @@ func (s *Supervisor) await(ctx context.Context, settled func() (bool, error)) er
 	}
 }
 
-// Supervise calls run again each time that it is interrupted, until lifetime ends
-// or the process dies. run returns nil if it ended because its context did.
+// Supervise calls run, and calls it again after each restart or pause, until lifetime ends or the
+// process dies. run must return nil if it ended because its context did.
 func (s *Supervisor) Supervise(lifetime context.Context, run func(context.Context) error, retrying func(error)) (death error) {
 	defer s.update(func() { s.stopped, s.death = true, death })
 	for earlyExits := 0; lifetime.Err() == nil; {
@@ -87,7 +89,8 @@ func (s *Supervisor) Supervise(lifetime context.Context, run func(context.Contex
 			earlyExits = 0
 			continue
 		}
-		// Being killed during a restart is as much a death as at any other time.
+		// Only an exit during start-up is retried. If the process has worked before and a signal
+		// kills it while it restarts, that is a death as at any other time.
 		var exit process.ExitError
 		if earlyExits++; wasReady || earlyExits == LaunchAttempts || !errors.As(err, &exit) || exit.Signaled && hasWorked {
 			return err
@@ -97,7 +100,8 @@ func (s *Supervisor) Supervise(lifetime context.Context, run func(context.Contex
 	return nil
 }
 
-// SetReady notes that the process works. It takes the run's context, so that an interrupted run cannot speak for the next.
+// SetReady notes that the process works. It takes the run's context, so that a late call from an
+// interrupted run cannot mark the next run as ready.
 func (s *Supervisor) SetReady(run context.Context) {
 	s.update(func() { s.ready, s.hasWorked = run.Err() == nil, true })
 }
@@ -114,7 +118,8 @@ func (s *Supervisor) SetStall(run context.Context, stall error) {
 // Restart ends the current run, so that another begins.
 func (s *Supervisor) Restart() { s.update(s.endRun) }
 
-// RestartIf is Restart if wanted says so. The state that wanted is given holds until it returns.
+// RestartIf calls Restart if wanted returns true. The state that is passed to wanted cannot
+// change until it returns.
 func (s *Supervisor) RestartIf(wanted func(ready, paused bool) bool) {
 	s.update(func() {
 		if wanted(s.ready, s.paused) {
@@ -123,7 +128,7 @@ func (s *Supervisor) RestartIf(wanted func(ready, paused bool) bool) {
 	})
 }
 
-// endRun needs s.mu.
+// endRun interrupts the current run or pause. The caller must hold s.mu.
 func (s *Supervisor) endRun() {
 	s.ending, s.ready, s.stall = s.running, false, nil
 	s.interrupt()
@@ -134,7 +139,8 @@ func (s *Supervisor) AwaitInterrupted(ctx context.Context) {
 	_ = s.await(ctx, func() (bool, error) { return !s.ending, nil }) // The caller looks at ctx.
 }
 
-// AwaitReady waits until the process works, or cannot.
+// AwaitReady waits until the process works. It returns an error if the process is dead,
+// stopped, paused or stalled.
 func (s *Supervisor) AwaitReady(ctx context.Context) error {
 	return s.await(ctx, func() (bool, error) {
 		switch {
@@ -150,7 +156,7 @@ func (s *Supervisor) AwaitReady(ctx context.Context) error {
 	})
 }
 
-// Pause returns once the process has ended.
+// Pause ends the process and keeps it down until Resume. It returns once the process has ended.
 func (s *Supervisor) Pause() error {
 	s.update(func() {
 		s.paused = true
@@ -159,7 +165,8 @@ func (s *Supervisor) Pause() error {
 	return s.await(context.Background(), func() (bool, error) { return !s.running || !s.paused, s.death })
 }
 
-// Resume also tries again after a stall, because the caller may just have cured it.
+// Resume ends a pause. It also restarts a stalled process, because the caller may just have fixed
+// the cause of the stall.
 func (s *Supervisor) Resume() {
 	s.update(func() {
 		if s.paused || s.stall != nil {
@@ -169,7 +176,7 @@ func (s *Supervisor) Resume() {
 	})
 }
 
-// Death returns why the process ended for good by itself, or nil.
+// Death returns why the process died, or nil if it has not. An exit that is retried is not a death.
 func (s *Supervisor) Death() error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
