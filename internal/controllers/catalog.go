@@ -33,8 +33,8 @@ const (
 	suffix          = "-controller"
 )
 
-// aliases lists the controllers of Kubernetes 1.30 to 1.37, with the other names
-// that they go by. The binary accepts most of these, but its help omits them.
+// aliases lists the controllers of Kubernetes 1.30 to 1.37, with their other names. The binary
+// accepts most of those names, but its --help omits them.
 var aliases = map[string][]string{
 	"bootstrap-signer-controller":                    {"bootstrapsigner"},
 	"certificatesigningrequest-approving-controller": {"csrapproving"},
@@ -129,7 +129,8 @@ func (c Catalog) Presets() []Preset {
 	return []Preset{basic, accounts, storage, workloads}
 }
 
-// KnownCatalog stands in for a binary's own catalog where none is at hand.
+// KnownCatalog returns every controller that kcmenv knows of, for use when there
+// is no binary to ask.
 func KnownCatalog() Catalog {
 	return Catalog{
 		names:        sets.KeySet(aliases),
@@ -168,7 +169,7 @@ func Aliases(canonical string) []string {
 
 // canonical returns the controller that a lower-case word names, if any.
 func (c Catalog) canonical(word string) (string, bool) {
-	// A controller's own name beats another's alias.
+	// A controller's own name takes precedence over another controller's alias.
 	for _, name := range []string{word, word + suffix} {
 		if c.names.Has(name) {
 			return name, true

@@ -36,8 +36,8 @@ func Select(catalog Catalog, lists ...List) (Selection, error) {
 	return s, nil
 }
 
-// Preselect judges lists before there is a binary to ask. It reports whether they
-// are sure to select nothing, and fails on what no binary could accept.
+// Preselect checks lists before there is a binary to ask for its catalog. It reports whether they
+// are sure to select no controller, and returns an error only for what no binary could accept.
 func Preselect(nodes bool, lists ...List) (none bool, err error) {
 	selection, err := Select(KnownCatalog().WithNodes(nodes), lists...)
 	var unknown *unknownError
@@ -101,7 +101,8 @@ func (c Catalog) group(word string) ([]string, bool) {
 
 type term struct{ sign, word string }
 
-// Words splits a list. Quotes count as separators, because CI settings and env files leave them in values.
+// Words splits a list into words. Quotes count as separators, because CI settings and env files
+// often leave them in values.
 func Words(list string) []string {
 	return strings.FieldsFunc(list, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(`,;"'`, r) })
 }
@@ -153,8 +154,8 @@ func (s Selection) Without(names []string) Selection {
 	return Selection{named: named}
 }
 
-// Split divides the selection between the garbage collector's process and the
-// other one. The storage-version migrator works only beside the collector.
+// Split divides the selection between the garbage collector's process and the other one. The
+// storage-version migrator works only in the same process as the garbage collector.
 func (s Selection) Split() (collector, others Selection) {
 	collector, others = Selection{named: map[string]bool{}}, Selection{named: map[string]bool{}}
 	for name, named := range s.named {

@@ -7,17 +7,17 @@ import (
 )
 
 const (
-	// typoDistance is the most edits by which a slip differs from a real name.
+	// typoDistance is the most edits by which a typo may differ from a real name.
 	typoDistance = 2
-	// maxCompared bounds the work spent on a word that is no name at all.
+	// maxCompared is how many bytes of a word are compared, which bounds the work on a long one.
 	maxCompared = 80
 )
 
 // An unknownError reports a word that names no controller in the catalog.
 type unknownError struct {
 	origin, word, nearest string
-	// typo is set when the word is a slip for certain, and cannot be a controller
-	// of a later Kubernetes. A word spelled as a canonical name never is.
+	// typo is set if the word is certainly a mistake, and cannot name a controller of a later
+	// Kubernetes. It is never set for a word that ends in "-controller", as canonical names do.
 	typo bool
 }
 
@@ -26,7 +26,7 @@ func (e *unknownError) Error() string {
 }
 
 func (c Catalog) unknown(origin, word string) *unknownError {
-	// People take the list for a switch.
+	// People mistake the list for an on/off switch.
 	switch word {
 	case "false", "off", "no", "0", "disable", "disabled":
 		return &unknownError{origin: origin, word: word, nearest: "none", typo: true}
@@ -43,7 +43,8 @@ func (c Catalog) unknown(origin, word string) *unknownError {
 	nearest, least := "", math.MaxInt
 	for _, candidate := range append(candidates, "all", "none") {
 		distance := editDistance(word[:min(len(word), maxCompared)], candidate)
-		// "pvc" and "quota" are far from any name, but part of the one meant.
+		// Words such as "pvc" and "quota" are many edits from any name, but are part
+		// of the intended one.
 		if len(word) > typoDistance && strings.Contains(candidate, word) {
 			distance = min(distance, typoDistance)
 		}

@@ -8,8 +8,9 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 )
 
-// FromCommandLine returns the flags of another launcher. It evens out the other
-// spellings that the binaries accept: one dash for etcd, and underscores for the API server.
+// FromCommandLine returns the flags on a command line that another tool has built. It
+// normalizes the other spellings that the binaries accept: a single dash for etcd, and
+// underscores for the API server.
 func FromCommandLine(args []string) Given {
 	given := Given{Configured: envtest.EmptyArguments()}
 	for _, arg := range args {
@@ -23,7 +24,7 @@ func FromCommandLine(args []string) Given {
 	return given
 }
 
-// Asks reports whether a command line has one of the flags that take no value, such as "help".
+// Asks reports whether the command line sets any of the named boolean flags, such as "help".
 func (g Given) Asks(names ...string) bool {
 	return slices.ContainsFunc(g.Legacy, func(arg string) bool {
 		name, value, _ := strings.Cut(strings.TrimPrefix(arg, "--"), "=")
@@ -40,12 +41,14 @@ func Append(args []string, added map[string]string) []string {
 	return args
 }
 
-// BuffersAudit reports whether the API server holds back audit events, which it writes only if it stops gracefully.
+// BuffersAudit reports whether the API server buffers audit events. The buffered events are lost
+// unless it stops gracefully.
 func BuffersAudit(given Given) bool {
 	return given.Value("audit-log-mode") == "batch" || given.Decided("audit-webhook-config-file")
 }
 
-// EndWatches returns the flag without which a graceful stop waits a minute for open watches.
+// EndWatches returns the flag that makes the API server close open watches when it stops
+// gracefully. Without the flag, it waits a minute for them.
 func EndWatches(given Given) map[string]string {
 	const name = "shutdown-watch-termination-grace-period"
 	if given.Decided(name) {

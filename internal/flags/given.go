@@ -13,7 +13,7 @@ import (
 
 // Given is the flags that the caller gave a process.
 type Given struct {
-	// Configured is what Configure returned.
+	// Configured is the result of the Configure method of envtest's APIServer or Etcd, or the like.
 	Configured *envtest.Arguments
 	// Legacy is envtest's deprecated Args field.
 	Legacy []string
@@ -43,19 +43,20 @@ func (g Given) Value(name string) string {
 
 // Decided reports whether the caller set, appended to or disabled any of the flags.
 func (g Given) Decided(names ...string) bool {
-	// Only an untouched flag hands its defaults back as they are.
+	// Get returns the defaults that it is given unchanged only if nobody has touched the flag.
 	probe := []string{"\x00"}
 	return slices.ContainsFunc(names, func(name string) bool {
 		return !slices.Equal(g.Configured.Get(name).Get(probe), probe) || len(g.Values(name)) > 0
 	})
 }
 
-// Controllers returns a --controllers flag of the caller's as a list. The flag
-// cannot be passed on as it is, because two processes share the controllers.
+// Controllers returns the caller's --controllers flag as a list. The flag cannot be passed on as it
+// is, because the controllers are split between two processes.
 func (g Given) Controllers() controllers.List {
 	const name = "controllers"
 	var added, removed []string
-	// "+none" changes nothing, and comes back only if the caller appended.
+	// The default "+none" is a marker that selects nothing. Get returns it along with the caller's
+	// values only if the caller appended to the flag rather than set it.
 	values := g.Configured.Get(name).Get([]string{"+none"})
 	sign := ""
 	for _, word := range controllers.Words(strings.Join(values, ",")) {
@@ -68,7 +69,8 @@ func (g Given) Controllers() controllers.List {
 			added = append(added, sign+strings.TrimPrefix(word, "+"))
 		}
 	}
-	// In that flag, a removal beats "*" wherever it stands.
+	// In kube-controller-manager's flag, a removal overrides "*" in any position, so
+	// the removals go last.
 	return controllers.List{Origin: "the --controllers flag", Text: strings.Join(append(added, removed...), ",")}
 }
 

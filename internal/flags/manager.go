@@ -11,13 +11,14 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 )
 
-// ServerFacts is what the controllers need to know of the API server. Fields are
-// empty where something else started it.
+// ServerFacts is what the controllers need to know about the API server. The fields are empty if
+// kcmenv did not start the server.
 type ServerFacts struct {
 	FeatureGates, EmulatedVersion []string
 	// ServiceAccountKey is the file that the API server signs tokens with.
 	ServiceAccountKey string
-	// SigningCert and SigningKey are the files of a CA that it trusts for clients.
+	// SigningCert and SigningKey are the files of a CA that the API server trusts for
+	// client certificates.
 	SigningCert, SigningKey string
 	// ServiceRanges is the range of Service addresses, or one of each family with a comma between.
 	ServiceRanges string
@@ -42,20 +43,22 @@ type Manager struct {
 	Kubeconfig  string
 	// Dir is a folder that the process may write to.
 	Dir string
-	// Secondary is set when another process serves any port that the caller asks for.
+	// Secondary is set if the other process is the one to serve any port that the caller asks for,
+	// so that this one must open none.
 	Secondary bool
 	// Nodes is set if the cluster has simulated nodes.
 	Nodes bool
 }
 
-// Args returns the command line, with the caller's flags laid over ours.
+// Args returns the command line. The caller's flags override kcmenv's defaults.
 func (m Manager) Args(given *envtest.Arguments) []string {
 	fixed := map[string]string{"controllers": strings.Join(m.Controllers.Names(), ",")}
 	if m.Secondary {
 		fixed["secure-port"] = "0"
 	}
 	if m.Controllers.Has(controllers.GarbageCollector) {
-		// It already has its own identity, which may create no lease or account.
+		// The garbage collector's process already logs in as the collector, which is not allowed to
+		// create a lease or a service account.
 		fixed["leader-elect"] = "false"
 		fixed["use-service-account-credentials"] = "false"
 	}
@@ -92,23 +95,24 @@ func (m Manager) defaults() map[string][]string {
 	}
 	supply(true, "feature-gates", m.Server.FeatureGates...)
 	supply(true, "emulated-version", m.Server.EmulatedVersion...)
-	// In 1.35 and 1.36 the key alone turns the token controller on.
+	// In Kubernetes 1.35 and 1.36, passing the key is enough to turn the token controller on.
 	supply(m.Controllers.Has(controllers.ServiceAccountToken), "service-account-private-key-file", m.Server.ServiceAccountKey)
 	supply(m.Controllers.Has(controllers.CSRSigning), "cluster-signing-cert-file", m.Server.SigningCert)
 	supply(m.Controllers.Has(controllers.CSRSigning), "cluster-signing-key-file", m.Server.SigningKey)
 	supply(m.Controllers.Has(controllers.VolumeBinder), "pvclaimbinder-sync-period", "500ms")
-	// A quota on a new kind waits for this. A recount can miss an object that is
-	// just being created, so it must not be much more frequent.
+	// A quota on a new kind takes effect only after this period. It must not be much shorter,
+	// because each recount can miss an object that is just being created.
 	supply(m.Controllers.Has(controllers.ResourceQuota), "resource-quota-sync-period", "10s")
 	// Simulated nodes send no heartbeats, and a pause in a debugger must not fail them.
 	supply(m.Nodes && m.Controllers.Has(controllers.NodeLifecycle), "node-monitor-grace-period", "87600h")
-	// "*" leaves it idle, as upstream does.
+	// These need the controller to be asked for by name. Under "*" it stays idle,
+	// as it does upstream.
 	supply(m.Controllers.Named(controllers.NodeIPAM), "allocate-node-cidrs", "true")
 	supply(m.Controllers.Named(controllers.NodeIPAM), "cluster-cidr", "10.244.0.0/16")
 	return defaults
 }
 
-// Cure returns what to change when a controller was skipped for want of a flag.
+// Cure returns advice on what to change when a controller was skipped because of a flag.
 func Cure(controller string) string {
 	switch controller {
 	case controllers.ServiceAccountToken:

@@ -8,8 +8,8 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 )
 
-// Etcd returns the flags to add to etcd's. A lone member otherwise idles for up
-// to a second before it elects itself.
+// Etcd returns the flags to add to etcd's. Without them, a single etcd member idles for up to a
+// second before it elects itself leader.
 func Etcd(given Given) map[string]string {
 	if given.Decided("heartbeat-interval", "election-timeout") {
 		return nil
@@ -17,32 +17,33 @@ func Etcd(given Given) map[string]string {
 	return map[string]string{"heartbeat-interval": "10", "election-timeout": "100"}
 }
 
-// The API servers of these minor versions of Kubernetes 1 are known to take --apiserver-count.
+// The API servers of this range of Kubernetes minor versions are known to accept --apiserver-count.
 // The flag is deprecated, and --help does not list it.
 const oldestCounting, newestCounting = 30, 38
 
-// LeaveEstablishing returns the flags that make an API server wait five seconds before it
-// establishes a CRD, so that package establish can. It returns none where they could do harm.
+// LeaveEstablishing returns the flags that make an API server wait five seconds before
+// it establishes a CRD, so that package establish can do so first. It returns none
+// where they could do harm.
 func LeaveEstablishing(given Given, minor int) map[string]string {
-	// The count has one other use, in that reconciler.
+	// The only other use of --apiserver-count is in the master-count endpoint reconciler.
 	if minor < oldestCounting || minor > newestCounting || given.Decided("apiserver-count") || given.Value("endpoint-reconciler-type") == "master-count" {
 		return nil
 	}
 	return map[string]string{"apiserver-count": "2"}
 }
 
-// Audit returns the API server's flags for our audit log.
+// Audit returns the API server's flags for kcmenv's audit log.
 func Audit(policyFile, logFile string) map[string]string {
 	return map[string]string{
 		"audit-policy-file": policyFile,
 		"audit-log-path":    logFile,
-		// The log is read as it is written, so old parts only take up space.
+		// The log is read as it is written, so rotated files only take up space.
 		"audit-log-maxsize":   "100",
 		"audit-log-maxbackup": "1",
 	}
 }
 
-// AuditFlags returns the flags by which a caller takes over auditing.
+// AuditFlags returns the names of the flags that show that a caller has configured auditing.
 func AuditFlags() []string {
 	return []string{
 		"audit-policy-file", "audit-log-path", "audit-log-mode", "audit-log-format", "audit-log-maxsize",
@@ -50,8 +51,9 @@ func AuditFlags() []string {
 	}
 }
 
-// PodsFirst reports whether the namespace controller of a version deletes
-// nothing else while a pod remains. The gate is the manager's, so its own flags win.
+// PodsFirst reports whether the namespace controller of the given version deletes nothing else
+// while a pod remains. That depends on a feature gate of kube-controller-manager, so its own flags
+// override the API server's.
 func PodsFirst(managerVersion string, server ServerFacts, manager *envtest.Arguments) bool {
 	for _, emulated := range manager.Get("emulated-version").Get(server.EmulatedVersion) {
 		managerVersion = strings.TrimPrefix(emulated, "kube=")

@@ -6,7 +6,7 @@ func Scheduler(kubeconfig string, server ServerFacts) []string {
 		"--kubeconfig=" + kubeconfig, "--secure-port=0", "--leader-elect=false",
 		// The stock limit would schedule only 50 pods a second.
 		"--kube-api-qps=10000", "--kube-api-burst=10000",
-		// This logs the line that shows it is ready, without a line for each pod.
+		// This enables the log line that shows the scheduler is ready, but no line for each pod.
 		"--vmodule=server=3",
 	}
 	for _, gates := range server.FeatureGates {
