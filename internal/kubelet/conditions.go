@@ -19,13 +19,14 @@ func Condition(status corev1.PodStatus, kind corev1.PodConditionType) corev1.Pod
 	return corev1.PodCondition{}
 }
 
-// A finding is a condition's content. Operators match on the reasons and messages, so they are a kubelet's.
+// A finding is the content of a pod condition. Its reason and message are those of a real kubelet,
+// because operators match on them.
 type finding struct {
 	holds           bool
 	reason, message string
 }
 
-// setCondition leaves the conditions of others, such as readiness gates, as they are.
+// setCondition sets one condition, and leaves the others, such as readiness gates, as they are.
 func setCondition(status *corev1.PodStatus, kind corev1.PodConditionType, f finding, now metav1.Time) {
 	i := slices.IndexFunc(status.Conditions, func(c corev1.PodCondition) bool { return c.Type == kind })
 	if i < 0 {

@@ -32,9 +32,9 @@ type container struct {
 	spec   corev1.Container
 	status corev1.ContainerStatus
 	now    metav1.Time
-	// badConfig says why it cannot be created, if it cannot.
+	// badConfig says why the container cannot be created, or is "".
 	badConfig string
-	// restarted is set once this step has restarted it.
+	// restarted is set if the current call of Next has restarted the container.
 	restarted bool
 }
 
@@ -50,7 +50,8 @@ func containersOf(pod *corev1.Pod, specs []corev1.Container, statuses []corev1.C
 	return containers
 }
 
-// rootConflict is the one check of a container's user that needs no image.
+// rootConflict returns the kubelet's message if a container has both runAsNonRoot and runAsUser 0.
+// That is the only check of a container's user that needs no image.
 func rootConflict(pod *corev1.Pod, c corev1.Container) string {
 	shared, own := ptr.Deref(pod.Spec.SecurityContext, corev1.PodSecurityContext{}), ptr.Deref(c.SecurityContext, corev1.SecurityContext{})
 	if ptr.Deref(cmp.Or(own.RunAsNonRoot, shared.RunAsNonRoot), false) && ptr.Deref(cmp.Or(own.RunAsUser, shared.RunAsUser), 1) == 0 {
@@ -93,7 +94,7 @@ func (c *container) ended() bool { return c.status.State.Terminated != nil }
 
 func (c *container) failed() bool { return c.ended() && c.status.State.Terminated.ExitCode != 0 }
 
-// isSidecar is for init containers.
+// isSidecar reports whether an init container is a sidecar.
 func (c *container) isSidecar() bool {
 	return ptr.Deref(c.spec.RestartPolicy, "") == corev1.ContainerRestartPolicyAlways
 }
@@ -117,7 +118,7 @@ func (c *container) hold(reason, message string) {
 	}
 }
 
-// run starts or restarts the container, unless it has ended for good or its environment cannot be made.
+// run starts or restarts the container, unless it has ended for good or badConfig is set.
 func (c *container) run() {
 	switch {
 	case c.running() && c.status.Image != c.spec.Image:
@@ -143,7 +144,8 @@ func (c *container) run() {
 	c.noteResources()
 }
 
-// noteResources also completes a resize in place.
+// noteResources copies the container's resources from its spec to its status, which also
+// completes an in-place resize.
 func (c *container) noteResources() {
 	c.status.Resources = &corev1.ResourceRequirements{Requests: c.spec.Resources.Requests, Limits: c.spec.Resources.Limits}
 	c.status.AllocatedResources = c.spec.Resources.Requests
@@ -160,7 +162,8 @@ func (c *container) exit(code int32) {
 	c.enter(corev1.ContainerState{Terminated: ended})
 }
 
-// crash fails a running container twice, as a kubelet backs off only after it has tried a restart.
+// crash puts a running container into CrashLoopBackOff. The container fails twice, because a
+// kubelet backs off only after it has tried one restart.
 func (c *container) crash() {
 	c.exit(crashCode)
 	if c.run(); c.running() {
@@ -169,7 +172,7 @@ func (c *container) crash() {
 	}
 }
 
-// stop ends a container for good, whatever it is doing. One that runs exits with the code.
+// stop ends a container for good, whatever its state. If it is running, it exits with code.
 func (c *container) stop(code int32) {
 	switch last := c.status.LastTerminationState.Terminated; {
 	case c.running():

@@ -18,17 +18,21 @@ const (
 // A Reference is an object in the pod's namespace that the pod needs.
 type Reference struct{ Kind, Name string }
 
-// Found has the keys of each object that exists. A claim is there only once it is bound.
+// Found holds the keys of each referenced object that exists. A claim is included
+// only once it is bound.
 type Found map[Reference]Keys
 
-// Keys are the names of an object's entries. A ConfigMap's binary ones serve only in a volume.
+// Keys are the names of the entries in a Secret or ConfigMap. A ConfigMap's binary entries can be
+// used only in a volume.
 type Keys struct{ Plain, Binary []string }
 
 // Missing is what a pod lacks, in a kubelet's words.
 type Missing struct {
-	// Volumes holds back the whole pod.
+	// Volumes has a message for each volume that cannot be mounted. Any of them
+	// holds back the whole pod.
 	Volumes []string
-	// Config holds back the container of each name.
+	// Config has a message for each container that cannot be created, by the container's name. It
+	// holds back only that container.
 	Config map[string]string
 }
 
@@ -50,7 +54,8 @@ func References(pod *corev1.Pod) (references []Reference) {
 	return references
 }
 
-// FindMissing compares a pod's needs with what exists. Like a kubelet, it names only the first lack of each volume and container.
+// FindMissing compares what a pod needs with what exists. Like a kubelet, it reports only the first
+// problem of each volume and container.
 func FindMissing(pod *corev1.Pod, found Found) Missing {
 	missing, lastVolume := Missing{Config: map[string]string{}}, ""
 	for _, n := range needsOf(pod) {
@@ -87,7 +92,8 @@ func (n need) lack(namespace string, found Found) string {
 
 type needs []need
 
-// add notes a need, in the place that at gives, unless it is optional.
+// add records that the volume or container in at needs an object and the keys in items, unless the
+// reference is optional.
 func (ns *needs) add(at need, kind, name string, optional *bool, items ...corev1.KeyToPath) {
 	if ptr.Deref(optional, false) {
 		return

@@ -17,11 +17,11 @@ const (
 	// NodeNotReady is the state of a node whose kubelet does nothing.
 	NodeNotReady = "NotReady"
 
-	// Provisioner is what a StorageClass names to have its volumes simulated.
+	// Provisioner is the provisioner that a StorageClass must name to have its volumes simulated.
 	Provisioner = "kcmenv/simulated"
 )
 
-// Simulated reports whether kcmenv plays a node's kubelet. The node may be nil.
+// Simulated reports whether kcmenv simulates a node's kubelet. The node may be nil.
 func Simulated(node *corev1.Node) bool {
 	if node == nil {
 		return false
@@ -30,7 +30,8 @@ func Simulated(node *corev1.Node) bool {
 	return annotated
 }
 
-// WantsReady reads a simulated node's annotation. A value that it does not know counts as NodeReady.
+// WantsReady reports whether a simulated node's annotation asks for it to be ready. An unknown
+// value counts as NodeReady, and is reported in problem.
 func WantsReady(node *corev1.Node) (ready bool, problem error) {
 	switch text := node.Annotations[NodeAnnotation]; strings.ToLower(strings.Join(strings.Fields(text), "")) {
 	case strings.ToLower(NodeNotReady):
@@ -42,7 +43,8 @@ func WantsReady(node *corev1.Node) (ready bool, problem error) {
 	}
 }
 
-// Idle returns why no simulated kubelet acts for the named node, or nil. The node is nil if it does not exist.
+// Idle returns why no simulated kubelet acts for the named node, or nil. The node is nil
+// if it does not exist.
 func Idle(name string, node *corev1.Node) error {
 	if node == nil {
 		return fmt.Errorf("its node %q does not exist; leave nodeName to the scheduler, or add +podgc to KCM_CONTROLLERS to remove the pods of a deleted node", name)

@@ -15,7 +15,8 @@ import (
 const (
 	// StateAnnotation holds a State, on a pod or on its namespace.
 	StateAnnotation = "kcmenv/pod-state"
-	// obeyedAnnotation holds the exit that a pod's namespace asks for, once the pod has been restarted for it.
+	// obeyedAnnotation records on a pod that its containers have already exited and restarted for
+	// its namespace's Exited state, so that they do so only once. It holds that state.
 	obeyedAnnotation = "kcmenv/obeyed"
 )
 
@@ -44,7 +45,7 @@ func (s State) ExitCode() (code int32, exits bool) {
 	return int32(number), exits && err == nil
 }
 
-// ParseState takes a state in any letter case, and with any white space.
+// ParseState parses a state, ignoring letter case and white space.
 func ParseState(text string) (State, error) {
 	word := strings.Join(strings.Fields(text), "")
 	for _, state := range []State{Ready, Pending, Unready, Crashing, NoImage, Manual} {
@@ -81,12 +82,12 @@ type Wish struct {
 	Problem error
 }
 
-// WishFor takes the pod's own state, or else its namespace's. A state that the pod
-// cannot reach leaves the pod as it is.
+// WishFor returns the state that applies to a pod: its own, or else its namespace's. If the pod
+// cannot reach that state, the wish is for the state that it is already in.
 func WishFor(pod *corev1.Pod, namespaceAnnotations map[string]string) Wish {
 	var wish Wish
 	wish.State, wish.Problem = AnnotatedState(pod.Annotations)
-	wish.OfNamespace, _ = AnnotatedState(namespaceAnnotations) // The namespace gets the warning.
+	wish.OfNamespace, _ = AnnotatedState(namespaceAnnotations) // The namespace gets its own warning.
 	if wish.Own = wish.State != ""; !wish.Own {
 		wish.State, wish.Inherited = wish.OfNamespace, wish.OfNamespace != ""
 	}
@@ -118,7 +119,7 @@ func Reachable(pod *corev1.Pod, state State) error {
 	var reason error
 	switch {
 	case state == Manual, state == Ready && pod.DeletionTimestamp != nil:
-		// These two hold a deletion, and let it go on.
+		// Both are allowed during a deletion: Manual holds it up, and Ready lets it go on.
 	case pod.DeletionTimestamp != nil:
 		reason = errors.New("it is being deleted; steer its replacement")
 	case Finished(pod) && exits && exitedWith(pod, code):

@@ -17,9 +17,9 @@ const longestJobBackOff = 10 * time.Minute
 type Inputs struct {
 	Wish
 	Missing Missing
-	// The addresses are used if the pod has none yet. The first of each is the primary one.
+	// PodIPs and HostIPs are used if the pod has none yet. The first of each is the primary one.
 	PodIPs, HostIPs []string
-	// Now is in whole seconds, as the API server keeps it.
+	// Now is in whole seconds, which is the precision that the API server stores.
 	Now metav1.Time
 }
 
@@ -30,11 +30,13 @@ type Warning struct{ Reason, Message string }
 type Outcome struct {
 	Status   corev1.PodStatus
 	Warnings []Warning
-	// Annotations must be written with the status. They keep containers that have been restarted from exiting again.
+	// Annotations must be written together with the status. They keep containers that have been
+	// restarted from exiting again.
 	Annotations map[string]string
-	// Interim, if set, is to be written first. A restart makes a pod unready for a moment, and operators watch for that.
+	// Interim, if set, is a status to write before Status. A restart makes a pod unready for a
+	// moment, and operators watch for that.
 	Interim *corev1.PodStatus
-	// Blocked is set if something that the pod refers to keeps it from its state.
+	// Blocked is set if an object that the pod refers to keeps it from reaching its wanted state.
 	Blocked bool
 }
 
@@ -64,7 +66,7 @@ func Next(pod *corev1.Pod, in Inputs) Outcome {
 	case pod.DeletionTimestamp != nil && pod.Spec.RestartPolicy == corev1.RestartPolicyAlways:
 		s.finish(0)
 	case pod.DeletionTimestamp != nil:
-		// If it succeeded, a Job would count the interrupted work as done.
+		// The pod must fail, or a Job would count the interrupted work as done.
 		s.finish(terminatedCode)
 	case has && !in.Now.Time.Before(deadline):
 		s.Status.Reason, s.Status.Message = "DeadlineExceeded", "Pod was active on the node longer than the specified deadline"
@@ -99,7 +101,7 @@ func (s *step) passThroughUnready() {
 	}
 }
 
-// MayStart reports whether Next could start a container. Only then does it matter what the pod lacks.
+// MayStart reports whether Next could start a container. Only then is Inputs.Missing needed.
 func MayStart(pod *corev1.Pod, state State) bool {
 	if _, exits := state.ExitCode(); exits || state == Crashing {
 		return Live(pod)
@@ -110,7 +112,8 @@ func MayStart(pod *corev1.Pod, state State) bool {
 	})
 }
 
-// Deadline returns when a pod that has been started must end, if it must.
+// Deadline returns when a started pod's activeDeadlineSeconds run out, and whether it
+// has such a deadline.
 func Deadline(pod *corev1.Pod) (time.Time, bool) {
 	if pod.Spec.ActiveDeadlineSeconds == nil || pod.Status.StartTime == nil {
 		return time.Time{}, false
@@ -174,7 +177,8 @@ func (s *step) advance() {
 	}
 }
 
-// initialize completes the init containers and starts the sidecars, in order. It reports whether it got through them all.
+// initialize completes the init containers and starts the sidecars, in order. It reports whether
+// the main containers may run.
 func (s *step) initialize() bool {
 	for _, c := range s.inits {
 		if c.isSidecar() || !c.ended() {
@@ -229,7 +233,7 @@ func (s *step) exitApps(code int32) {
 	}
 }
 
-// finish ends the pod. Those of its main containers that still run exit with the code.
+// finish ends the pod. Any of its main containers that are still running exit with code.
 func (s *step) finish(code int32) {
 	for _, c := range s.inits {
 		c.stop(0)
@@ -245,7 +249,8 @@ func (s *step) finish(code int32) {
 	}
 }
 
-// backdate ends the Job controller's back-off before it begins, since that counts from the containers' end.
+// backdate moves the containers' start and finish times into the past. The Job controller counts
+// its back-off from the finish time, so it then replaces the failed pod at once.
 func (s *step) backdate() {
 	for _, c := range slices.Concat(s.inits, s.apps) {
 		ended := c.status.State.Terminated

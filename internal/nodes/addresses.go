@@ -13,9 +13,10 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// addresses come from 198.18.0.0/15 and 2001:2::/48, which are set aside for tests
-// and lead nowhere. Endpoints refuse loopback addresses, and a private range could
-// reach real pods when the tests themselves run in a cluster.
+// addresses hands out the IP addresses of pods, nodes and load balancers. They come from
+// 198.18.0.0/15 and 2001:2::/48, which are set aside for tests and lead nowhere. Loopback addresses
+// would be refused in Endpoints, and a private range could reach real pods when the tests
+// themselves run in a cluster.
 type addresses struct {
 	families               []corev1.IPFamily
 	pods, hosts, balancers *pool
@@ -30,7 +31,8 @@ func newAddresses(families []corev1.IPFamily) *addresses {
 	}
 }
 
-// reserveTaken notes the addresses that an earlier run has left in an etcd folder of the caller's.
+// reserveTaken reserves the addresses that are already in use. If the caller supplies etcd's data
+// folder, it may hold pods and Services from an earlier run.
 func (a *addresses) reserveTaken(ctx context.Context, client *kube.Client) error {
 	pods, err := client.CoreV1().Pods("").List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -52,7 +54,7 @@ func (a *addresses) reserveTaken(ctx context.Context, client *kube.Client) error
 	return nil
 }
 
-// ofPod returns nothing for a pod that needs no address.
+// ofPod returns the addresses to give a pod, or nil if it needs none.
 func (a *addresses) ofPod(pod *corev1.Pod) ([]string, error) {
 	if pod.Status.PodIP != "" || !kubelet.Live(pod) {
 		return nil, nil
@@ -60,7 +62,7 @@ func (a *addresses) ofPod(pod *corev1.Pod) ([]string, error) {
 	return a.pods.take(string(pod.UID), a.families)
 }
 
-// ofNode prefers an address that the test has given the node.
+// ofNode returns a node's addresses. It prefers one that the test has given the node.
 func (a *addresses) ofNode(node *corev1.Node) ([]string, error) {
 	for _, address := range node.Status.Addresses {
 		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == corev1.NodeInternalIP {
@@ -70,7 +72,7 @@ func (a *addresses) ofNode(node *corev1.Node) ([]string, error) {
 	return a.hosts.take(node.Name, a.families)
 }
 
-// A pool goes round its range, so that an address is not soon used again.
+// A pool hands out the addresses of a range in rotation, so that none is reused soon.
 type pool struct {
 	prefix netip.Prefix
 
@@ -84,7 +86,7 @@ func newPool(prefix netip.Prefix) *pool {
 	return &pool{prefix: prefix, last: prefix.Addr(), byOwner: map[string]netip.Addr{}, taken: map[netip.Addr]bool{}}
 }
 
-// take returns an owner's address in each family, and the same ones each time.
+// take returns an owner's address in each family. The same owner always gets the same ones.
 func (p *pool) take(owner string, families []corev1.IPFamily) (ips []string, _ error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -109,7 +111,7 @@ func (p *pool) take(owner string, families []corev1.IPFamily) (ips []string, _ e
 	return ips, nil
 }
 
-// reserve takes an address of either family, and ignores one that is not from this pool.
+// reserve marks an IPv4 or IPv6 address as the owner's. It ignores one that is not from this pool.
 func (p *pool) reserve(owner, address string) {
 	p.mu.Lock()
 	defer p.mu.Unlock()

@@ -8,9 +8,10 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
-// syncService gives a load balancer an address, unless it has one or belongs to another implementation.
+// syncService gives a LoadBalancer Service an address, unless it has one or belongs to another
+// load-balancer implementation.
 func (s *Simulator) syncService(ctx context.Context, service *corev1.Service) error {
-	asked, _ := netip.ParseAddr(service.Spec.LoadBalancerIP) // Most ask for none.
+	asked, _ := netip.ParseAddr(service.Spec.LoadBalancerIP) // Most Services ask for none.
 	given := service.Status.LoadBalancer.Ingress
 	if service.Spec.Type != corev1.ServiceTypeLoadBalancer || service.Spec.LoadBalancerClass != nil || service.DeletionTimestamp != nil ||
 		len(given) > 0 && (!asked.IsValid() || given[0].IP == asked.String()) {

@@ -15,7 +15,8 @@ import (
 // longestEventPrefix leaves room for a hash in an object's name.
 const longestEventPrefix = 200
 
-// warn records a Warning Event. Its name follows from its content, so a repetition adds nothing.
+// warn records a Warning Event. The Event's name is derived from its content, so repeating a
+// warning creates no second Event.
 func (s *Simulator) warn(ctx context.Context, kind string, object metav1.Object, reason, message string) {
 	about := corev1.ObjectReference{APIVersion: "v1", Kind: kind, Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID()}
 	source := corev1.EventSource{Component: kube.UserAgent}

@@ -23,11 +23,13 @@ const (
 	operatingSystem = "linux"
 	architecture    = "amd64"
 
-	// noPort keeps the API server from dialling a node to which a test has given an address.
+	// noPort is an invalid kubelet port. It keeps the API server from dialling a node to which a
+	// test has given an address.
 	noPort = math.MaxUint16 + 1
 )
 
-// The scheduler multiplies a capacity by 100 to score a node, so these must stay well below the limit of an int64.
+// The scheduler multiplies a capacity by 100 to score a node, so these must stay well below
+// the limit of an int64.
 func plenty() resource.Quantity        { return resource.MustParse("1M") }
 func plentyOfBytes() resource.Quantity { return resource.MustParse("1Pi") }
 
@@ -47,7 +49,8 @@ func (s *Simulator) syncNode(ctx context.Context, node *corev1.Node) (err error)
 	if problem != nil {
 		s.warnOfAnnotation(ctx, nodeKind, node, kubelet.NodeAnnotation, problem)
 	}
-	// A node that looks ready is then also one that pods can be scheduled on, and the reverse.
+	// Write the taints before the status. A test that sees the node ready can then schedule pods on
+	// it, and one that sees it not ready cannot.
 	next := node.DeepCopy()
 	next.Labels, next.Spec.Taints = nodeLabels(node), taints(node, ready)
 	if !equality.Semantic.DeepEqual(next, node) {
@@ -87,7 +90,8 @@ func taints(node *corev1.Node, ready bool) []corev1.Taint {
 	return all
 }
 
-// nodeStatus fills in what the test has left out. It adds no address, since the API server would dial that for logs and exec.
+// nodeStatus returns a node's status, with defaults for what the test has left out. It adds no
+// address, because the API server would dial that address for logs and exec.
 func (s *Simulator) nodeStatus(node *corev1.Node, ready bool) corev1.NodeStatus {
 	status := *node.Status.DeepCopy()
 	status.Capacity = withDefaults(status.Capacity, withDefaults(status.Allocatable, capacity()))
@@ -124,8 +128,9 @@ func withDefaults(given, defaults corev1.ResourceList) corev1.ResourceList {
 	return merged
 }
 
-// makeRoom gives the registered nodes any resource that a pod asks for and that the
-// test has given to no node, such as a GPU. Their names cannot be known beforehand.
+// makeRoom gives the nodes that Start registered any extended resource or huge pages that a pod
+// requests, such as a GPU, unless the test has given that resource to some node itself. This
+// happens on demand because the names of such resources cannot be known beforehand.
 func (s *Simulator) makeRoom(ctx context.Context, pod *corev1.Pod) error {
 	lacking := corev1.ResourceList{}
 	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
@@ -140,7 +145,7 @@ func (s *Simulator) makeRoom(ctx context.Context, pod *corev1.Pod) error {
 	if len(lacking) == 0 {
 		return nil
 	}
-	// A mirror could still lack a node that the test has made for this pod.
+	// Ask the API server, because the mirror may still lack a node that the test made for this pod.
 	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return err

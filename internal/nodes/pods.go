@@ -56,8 +56,8 @@ func (p plan) changes(pod *corev1.Pod) bool {
 	return !maps.Equal(p.Annotations, pod.Annotations) || !equality.Semantic.DeepEqual(p.Status, pod.Status)
 }
 
-// syncPod plays the kubelet once. Its write fails if the pod has changed meanwhile,
-// so it may run for one pod twice at the same time.
+// syncPod does the kubelet's work for a pod once. Concurrent calls for the same pod are safe,
+// because the write fails if the pod has changed meanwhile.
 func (s *Simulator) syncPod(ctx context.Context, pod *corev1.Pod) (blocked bool, err error) {
 	node, _ := s.nodes.get("", pod.Spec.NodeName)
 	if !kubelet.Simulated(node) {
@@ -72,7 +72,8 @@ func (s *Simulator) syncPod(ctx context.Context, pod *corev1.Pod) (blocked bool,
 		return false, err
 	}
 	if p.changes(pod) || p.confirm {
-		// A start cannot be undone, and the mirror may not yet have a state that was set before the pod was made.
+		// Read the namespace from the API server before writing. The mirror may still lack a pod
+		// state that was set on it before the pod was created, and starting a pod cannot be undone.
 		namespace, _, err := s.client.Get(ctx, kube.NamespaceKind(), "", pod.Namespace, "")
 		if err == nil && namespace.Annotations[kubelet.StateAnnotation] != annotations[kubelet.StateAnnotation] {
 			p, err = s.planFor(ctx, pod, node, namespace.Annotations)
@@ -100,7 +101,8 @@ func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.N
 		return p, err
 	}
 	if kubelet.MayStart(pod, in.State) {
-		// A mirror could still lack what was created just before the pod.
+		// Ask the API server, because a cache may still lack an object that was created
+		// just before the pod.
 		found, err := s.client.Referenced(ctx, pod)
 		if err != nil {
 			return p, err
@@ -110,7 +112,8 @@ func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.N
 	return plan{Outcome: kubelet.Next(pod, in), confirm: ptr.Deref(pod.DeletionGracePeriodSeconds, 0) > 0}, nil
 }
 
-// carryOut records the Events first, so that whoever sees the status finds them too.
+// carryOut makes a plan's writes. The Events come first, so that whoever sees the new
+// status finds them too.
 func (s *Simulator) carryOut(ctx context.Context, pod *corev1.Pod, p plan) (err error) {
 	for _, warning := range p.Warnings {
 		s.warn(ctx, podKind, pod, warning.Reason, warning.Message)

@@ -24,11 +24,11 @@ import (
 const (
 	nodePrefix = "node-"
 	zones      = 3
-	// className is also what kind calls its default class.
+	// className names the default StorageClass. The tool kind uses the same name.
 	className = "standard"
 )
 
-// freshNode returns the node with a number, counted from 1, as it is when Start returns.
+// freshNode returns the node with the given number, counting from 1, as it is when Start returns.
 func (s *Simulator) freshNode(number int) *corev1.Node {
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{
 		Name:        nodePrefix + strconv.Itoa(number),
@@ -46,7 +46,8 @@ func freshClass() *storagev1.StorageClass {
 		Provisioner:          kubelet.Provisioner,
 		AllowVolumeExpansion: ptr.To(true),
 		ReclaimPolicy:        ptr.To(corev1.PersistentVolumeReclaimDelete),
-		// The scheduler looks at a volume that binds late only once a second.
+		// Late binding would be slow, because the scheduler checks such a
+		// volume only once a second.
 		VolumeBindingMode: ptr.To(storagev1.VolumeBindingImmediate),
 	}
 }
@@ -62,7 +63,8 @@ func (s *Simulator) Provides(o kube.Object) bool {
 	return o.Kind.Is("nodes") && s.registered(o.Name) || o.Kind.Is("storageclasses.storage.k8s.io") && o.Name == className
 }
 
-// Restore undoes what tests have done to the nodes and the default class, and clears the namespaces' pod states.
+// Restore undoes what tests have done to the nodes and the default StorageClass, and removes the
+// pod-state annotation from every namespace.
 func (s *Simulator) Restore(ctx context.Context) error {
 	if err := s.register(ctx); err != nil {
 		return err
@@ -81,8 +83,8 @@ func (s *Simulator) Restore(ctx context.Context) error {
 	return nil
 }
 
-// register makes the nodes and the class, or puts them back as they were made. An etcd
-// folder of the caller's may have them from an earlier run.
+// register creates the nodes and the StorageClass, or resets them to how they were created. They
+// may exist even at Start, if the caller supplies etcd's data folder from an earlier run.
 func (s *Simulator) register(ctx context.Context) error {
 	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -108,13 +110,14 @@ func (s *Simulator) register(ctx context.Context) error {
 	return group.Wait()
 }
 
-// withMetadata returns an object's metadata with what a test can change taken from fresh.
+// withMetadata returns meta with the fields that a test can change reset to those of fresh.
 func withMetadata(meta, fresh metav1.ObjectMeta) metav1.ObjectMeta {
 	meta.Labels, meta.Annotations, meta.Finalizers, meta.OwnerReferences = maps.Clone(fresh.Labels), maps.Clone(fresh.Annotations), nil, nil
 	return meta
 }
 
-// restored keeps the node's pod range, which cannot be changed once it is set.
+// restored returns node with its metadata and spec reset to those of fresh. It keeps the pod CIDRs,
+// which cannot be changed once they are set.
 func restored(node, fresh *corev1.Node) *corev1.Node {
 	next := node.DeepCopy()
 	next.ObjectMeta, next.Spec = withMetadata(node.ObjectMeta, fresh.ObjectMeta), corev1.NodeSpec{PodCIDR: node.Spec.PodCIDR, PodCIDRs: node.Spec.PodCIDRs}
@@ -140,7 +143,7 @@ func (s *Simulator) restoreNode(ctx context.Context, fresh *corev1.Node) error {
 	if err != nil {
 		return err
 	}
-	// Admission taints a new node, so even that needs the update.
+	// Even a node that was just created needs the update, because admission taints it.
 	updated, err := nodes.Update(ctx, restored(node, fresh), metav1.UpdateOptions{})
 	if apierrors.IsInvalid(err) || err == nil && node.DeletionTimestamp != nil {
 		return s.replace(ctx, kube.Object{Kind: kube.Core(nodeKind, false), ObjectMeta: node.ObjectMeta})
@@ -170,7 +173,8 @@ func (s *Simulator) restoreClass(ctx context.Context) error {
 	return err
 }
 
-// replace removes an object that no update can restore. Its error has the attempt repeated.
+// replace deletes an object that no update can restore. It then returns a NotFound error, which
+// makes register retry and create the object anew.
 func (s *Simulator) replace(ctx context.Context, o kube.Object) error {
 	if err := s.client.SetFinalizers(ctx, o, nil, metav1.PatchOptions{}); err != nil {
 		return err

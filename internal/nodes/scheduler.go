@@ -24,7 +24,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/supervisor"
 )
 
-// schedulerReady is logged once its caches are filled. With no port open, nothing else tells.
+// schedulerReady is what kube-scheduler logs once its caches are filled. It opens no port, so this
+// is the only sign that it is ready.
 const schedulerReady = "Handlers synced"
 
 // SchedulerOptions are what StartScheduler needs.
@@ -39,14 +40,15 @@ type SchedulerOptions struct {
 	Logger   *logging.Logger
 }
 
-// A Scheduler is kube-scheduler, over all its runs.
+// A Scheduler is the kube-scheduler process, across all its restarts.
 type Scheduler struct {
 	options    SchedulerOptions
 	command    process.Command
 	supervisor *supervisor.Supervisor
 	stop       context.CancelFunc
 	running    sync.WaitGroup
-	// started is set once a death is no longer for AwaitStart to report.
+	// started is set once AwaitStart has succeeded. Until then, the process's death is AwaitStart's
+	// error, and is not logged.
 	started atomic.Bool
 }
 
@@ -60,7 +62,8 @@ func StartScheduler(o SchedulerOptions) (*Scheduler, error) {
 	if err != nil {
 		return nil, err
 	}
-	// It may restart after a test has changed the folder that the binary's path is relative to.
+	// The binary's path may be relative. Capture the working directory now, because a test may
+	// change it before the process restarts.
 	dir, _ := os.Getwd()
 	lifetime, stop := context.WithCancel(context.Background())
 	s := &Scheduler{options: o, supervisor: supervisor.New(), stop: stop}
@@ -82,7 +85,8 @@ func StartScheduler(o SchedulerOptions) (*Scheduler, error) {
 	return s, nil
 }
 
-// restartAfterOutages is needed because the scheduler would back off for up to a minute after the API server is back.
+// restartAfterOutages restarts the scheduler when the API server goes down. It would otherwise back
+// off for up to a minute after the server is back.
 func (s *Scheduler) restartAfterOutages(lifetime context.Context) {
 	nodes := s.options.Client.Metadata.Resource(kube.Core(nodeKind, false).GroupVersionResource)
 	kube.Follow(lifetime, nodes, func(*metav1.PartialObjectMetadata, bool) {}, func(err error) {
@@ -118,7 +122,7 @@ func (s *Scheduler) AwaitStart(ctx context.Context, timeout time.Duration) error
 // Status tells what the scheduler is doing.
 func (s *Scheduler) Status() controllers.Status { return s.supervisor.Status() }
 
-// Stop ends the process. It reports a death that AwaitStart has not.
+// Stop ends the process. It returns an error if the process died after AwaitStart succeeded.
 func (s *Scheduler) Stop() error {
 	s.stop()
 	if s.running.Wait(); !s.started.Load() {

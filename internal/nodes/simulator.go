@@ -1,5 +1,7 @@
-// Package nodes gives a cluster nodes that run nothing. It runs the real kube-scheduler,
-// and plays the kubelets, a volume provisioner and a load balancer.
+// Package nodes gives a cluster nodes that run no containers. It runs the real kube-scheduler, and
+// simulates the kubelets, a volume provisioner and a load balancer.
+//
+// To "steer" a pod is to set, by an annotation, the kubelet.State that it should be in.
 package nodes
 
 import (
@@ -22,9 +24,9 @@ const (
 	workers = 8
 
 	firstRetry = 2 * time.Millisecond
-	// longestRetry is short, because a webhook that refuses now may be served in a moment.
+	// longestRetry is short, because the suite may be just about to serve a webhook that fails now.
 	longestRetry = 500 * time.Millisecond
-	// quietRetries is how many failures may pass before an Event tells of them.
+	// quietRetries is how many times a task may fail before an Event reports the failure.
 	quietRetries = 3
 )
 
@@ -46,7 +48,7 @@ type Simulator struct {
 	client *kube.Client
 	// count is how many nodes it registers itself.
 	count int
-	// version is the API server's, which the kubelets report as theirs.
+	// version is the API server's version, which the kubelets report as their own.
 	version   string
 	addresses *addresses
 
@@ -129,7 +131,8 @@ func (s *Simulator) work(ctx context.Context) bool {
 	return ctx.Err() == nil
 }
 
-// attempt repeats a task that fails. A failure that lasts becomes an Event, which the explanations then find.
+// attempt runs a task, and requeues it if it fails. A lasting failure is recorded as an Event,
+// where package explain finds it.
 func attempt[T metav1.Object](ctx context.Context, s *Simulator, t task, from *mirror[T], sync func(context.Context, T) error) {
 	object, exists := from.get(t.namespace, t.name)
 	if !exists {

@@ -16,7 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// A LateError is returned when the context ends before some objects have done as they were told.
+// A LateError is returned if the context ends before some objects have reached the requested state.
 type LateError struct {
 	// Objects are pods, or a workload that has no live pod.
 	Objects []kube.Object
@@ -26,12 +26,13 @@ func (e LateError) Error() string {
 	return fmt.Sprintf("the status of %d pods, such as %s, has not been written", len(e.Objects), e.Objects[0])
 }
 
-// SetPodState steers a pod, the live pods of a workload, or the pods of a namespace.
+// SetPodState sets the state of a pod, of a workload's live pods, or of a namespace's pods.
 func (s *Simulator) SetPodState(ctx context.Context, target kube.Object, state kubelet.State) error {
 	if target.Kind.Is("namespaces") {
 		return s.steerNamespace(ctx, target, state)
 	}
-	// A workload's controller may delete any of its pods meanwhile, even all of them.
+	// Repeat until some pod has been annotated, because a workload's controller may delete any or
+	// all of its pods meanwhile.
 	for steered := new(atomic.Bool); !steered.Load(); {
 		pods, err := s.podsOf(ctx, target)
 		if err != nil {
@@ -66,11 +67,12 @@ func (s *Simulator) annotatePod(ctx context.Context, pod *corev1.Pod, state kube
 	if err := s.awaitKubelet(ctx, pod); err != nil && state != kubelet.Manual {
 		return err
 	}
-	// The pod must still be as it was judged.
+	// The resource version makes the patch fail if the pod has changed since the checks above.
 	return s.annotate(ctx, kube.PodKind(), pod, pod.ResourceVersion, kubelet.StateAnnotation, (*string)(&state))
 }
 
-// awaitKubelet says why no kubelet would act for a pod that has a node. Otherwise the mirror knows that node when it returns.
+// awaitKubelet returns an error if the pod is bound to a node whose kubelet would not act for it.
+// Otherwise it waits until the mirror has the current state of that node.
 func (s *Simulator) awaitKubelet(ctx context.Context, pod *corev1.Pod) error {
 	name := pod.Spec.NodeName
 	if name == "" {
@@ -83,7 +85,8 @@ func (s *Simulator) awaitKubelet(ctx context.Context, pod *corev1.Pod) error {
 	return kubelet.Idle(name, node)
 }
 
-// currentNode reads a node, or returns nil if there is none, and waits until the mirror agrees.
+// currentNode reads a node from the API server, and waits until the mirror has the same version. It
+// returns nil if there is no such node.
 func (s *Simulator) currentNode(ctx context.Context, name string) (node *corev1.Node, _ error) {
 	err := kube.Poll(ctx, func() (_ bool, err error) {
 		if node, err = s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}); err != nil {
@@ -96,7 +99,8 @@ func (s *Simulator) currentNode(ctx context.Context, name string) (node *corev1.
 	return node, err
 }
 
-// obeys plays the kubelet itself, and so knows that the status is written.
+// obeys reports whether a pod has reached a state. It runs the kubelet's step itself, and so knows
+// that the status has been written.
 func (s *Simulator) obeys(ctx context.Context, pod *corev1.Pod, state kubelet.State) (bool, error) {
 	if state == kubelet.Manual || pod.Spec.NodeName == "" {
 		return state == kubelet.Manual, nil
@@ -105,7 +109,9 @@ func (s *Simulator) obeys(ctx context.Context, pod *corev1.Pod, state kubelet.St
 		return false, err
 	}
 	blocked, err := s.syncPod(ctx, pod)
-	// A pod that is set free may go on waiting for other things, and an exit that has been obeyed is no longer its state.
+	// A blocked pod has not reached its state, with two exceptions. Ready only releases the pod,
+	// which may go on waiting for other things. And once an exit has been carried out, the pod's
+	// annotation no longer holds that state.
 	own, _ := kubelet.AnnotatedState(pod.Annotations)
 	return !blocked || state == kubelet.Ready || own != state, err
 }
@@ -195,7 +201,7 @@ func eachPod(ctx context.Context, pods []kube.Object, do func(kube.Object) error
 	return err
 }
 
-// withPod gives try the pod as it is now, until try is done or the pod has gone.
+// withPod calls try with the current version of a pod, until try is done or the pod has gone.
 func (s *Simulator) withPod(ctx context.Context, o kube.Object, try func(*corev1.Pod) (done bool, err error)) error {
 	return kube.Poll(ctx, func() (bool, error) {
 		pod, err := s.client.CoreV1().Pods(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
@@ -213,7 +219,8 @@ func unlessRaced(done bool, err error) (bool, error) {
 	return done, err
 }
 
-// annotate sets an annotation, or removes it if value is nil. With a resource version, it fails if the object has another.
+// annotate sets an annotation, or removes it if value is nil. If resourceVersion is not empty,
+// annotate fails unless the object is at that version.
 func (s *Simulator) annotate(ctx context.Context, kind kube.Kind, object metav1.Object, resourceVersion, name string, value *string) error {
 	var patch struct {
 		Metadata struct {

@@ -13,8 +13,8 @@ import (
 )
 
 const (
-	// The volume binder sets provisionerAnnotation on a claim once it wants a new volume for it. It
-	// has then found no existing one, and a claim that binds late has been given a node.
+	// The volume binder sets provisionerAnnotation on a claim once it wants a new volume for it. By
+	// then it has found no existing volume, and a claim that binds late has been given a node.
 	provisionerAnnotation = "volume.kubernetes.io/storage-provisioner"
 	// provisionedAnnotation tells the binder to leave a volume's deletion to somebody else.
 	provisionedAnnotation = "pv.kubernetes.io/provisioned-by"
@@ -64,7 +64,8 @@ func (s *Simulator) provision(ctx context.Context, claim *corev1.PersistentVolum
 	return client.IgnoreAlreadyExists(err)
 }
 
-// expand need not look at the class, since admission refuses a larger request unless that allows it.
+// expand grows a claim's volume to the requested size. It need not check that the class allows
+// expansion, because admission refuses a larger request otherwise.
 func (s *Simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	volumes, size := s.client.CoreV1().PersistentVolumes(), *claim.Spec.Resources.Requests.Storage()
 	volume, err := volumes.Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
@@ -87,7 +88,7 @@ func (s *Simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeCl
 	return err
 }
 
-// reclaim deletes a volume of ours whose claim has gone, unless it is to be retained.
+// reclaim deletes a simulated volume whose claim has gone, unless it is to be retained.
 func (s *Simulator) reclaim(ctx context.Context, volume *corev1.PersistentVolume) error {
 	if volume.Annotations[provisionedAnnotation] != kubelet.Provisioner || volume.Status.Phase != corev1.VolumeReleased ||
 		volume.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || volume.DeletionTimestamp != nil {

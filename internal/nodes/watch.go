@@ -14,7 +14,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// A mirror holds the latest state of each object of a kind. Readers must not change what they get.
+// A mirror is a cache, filled by a watch, of the objects of one kind. Readers must not change the
+// objects that they get.
 type mirror[T metav1.Object] struct {
 	mu          sync.RWMutex
 	byNamespace map[string]map[string]T
@@ -58,7 +59,8 @@ func (m *mirror[T]) update(object T, gone bool) {
 	}
 }
 
-// follow calls changed for each change, after it has updated the mirror, if there is one.
+// follow watches source in the background. For each change it updates m, unless that is nil,
+// and then calls changed.
 func follow[T metav1.Object, L kube.List](ctx context.Context, s *Simulator, source kube.Source[L], m *mirror[T], changed func(object T, gone bool)) {
 	s.background(func() {
 		kube.Follow(ctx, source, func(object T, gone bool) {
@@ -70,7 +72,8 @@ func follow[T metav1.Object, L kube.List](ctx context.Context, s *Simulator, sou
 	})
 }
 
-// watch has each change queue the objects that depend on it. So no mirror needs to be filled before another.
+// watch starts the watches. Each change queues the objects that depend on the changed one, so the
+// mirrors may fill in any order.
 func (s *Simulator) watch(ctx context.Context) {
 	core := s.client.CoreV1()
 	follow(ctx, s, core.Pods(""), &s.pods, func(pod *corev1.Pod, gone bool) {

@@ -16,10 +16,10 @@ import (
 )
 
 const (
-	// siblingPatience is how long a workload that has some of its pods is given to make the next.
+	// siblingPatience is how long to wait for a workload's next pod, once it has some of them.
 	siblingPatience = time.Second
-	// schedulingPatience replaces that while one is unscheduled. Before Kubernetes 1.33,
-	// a pod with a new claim sits out two seconds of the scheduler's back-off.
+	// schedulingPatience replaces siblingPatience while a pod is unscheduled. Before Kubernetes
+	// 1.33, a pod with a new claim spends two seconds in the scheduler's back-off.
 	schedulingPatience = 3 * time.Second
 )
 
@@ -67,7 +67,7 @@ func (s *Simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube
 	return pods, err
 }
 
-// neverAnyPod says why it is no use to wait for a pod.
+// neverAnyPod returns an error if target will never have a live pod, so that waiting is of no use.
 func neverAnyPod(target kube.Object, workload *unstructured.Unstructured) error {
 	if !target.Kind.IsWorkload() {
 		return errors.New("it owns no live pod; give a pod, a namespace, or a workload such as a Deployment, a StatefulSet or a Job")
