@@ -13,7 +13,8 @@ import (
 
 func dryRun() []string { return []string{metav1.DryRunAll} }
 
-// refuses reports, and says, whether admission refuses an actor's dry run.
+// refuses makes a dry run as actor, and reports whether admission refuses it. If so, it adds
+// that to the explanation.
 func (e *explainer) refuses(ctx context.Context, actor kube.Identity, o kube.Object, attempt string, request func(context.Context) error) bool {
 	if e.hung || !e.mayProbe(o) {
 		return false
@@ -26,7 +27,8 @@ func (e *explainer) refuses(ctx context.Context, actor kube.Identity, o kube.Obj
 	return true
 }
 
-// mayProbe keeps dry runs away from other people's objects, whose webhooks would see them.
+// mayProbe reports whether a dry run may be made on o. It keeps dry runs away from other people's
+// objects, because their webhooks would see the requests.
 func (e *explainer) mayProbe(o kube.Object) bool {
 	if e.MayProbe != nil && !e.MayProbe(o) {
 		return false
@@ -46,8 +48,8 @@ func (e *explainer) refusesUpdate(ctx context.Context, actor kube.Identity, o ku
 	})
 }
 
-// refusesFinalize tries the namespace controller's last two steps. They are not ours
-// to try on an existing cluster.
+// refusesFinalize makes dry runs of the namespace controller's last two steps, and reports whether
+// admission refuses either. It makes none on a cluster that kcmenv did not start.
 func (e *explainer) refusesFinalize(ctx context.Context, o kube.Object, namespace *corev1.Namespace) bool {
 	if e.Existing {
 		return false

@@ -14,15 +14,16 @@ import (
 // chainEnds is how many links are shown at each end of a long chain.
 const chainEnds = 2
 
-// causes is an explanation as it is written. A link, which only leads from one object
-// to the next, is held back until a cause follows, so a chain always ends at one.
+// causes is an explanation that is being written. Each line is a cause or a link, which only says
+// that one object waits for the next. Links are held back until a cause follows, so that a chain
+// always ends in a cause.
 type causes struct {
 	limit int
 	lines []string
 	links []string
 
 	visited sets.Set[types.UID]
-	// following holds the objects on the way to the one that is being explained.
+	// following holds the chain of objects that led to the one being explained, to detect cycles.
 	following sets.Set[types.UID]
 	omitted   int
 }
@@ -46,7 +47,8 @@ func (c *causes) add(cause string) {
 
 func (c *causes) say(o kube.Object, cause string) { c.add(o.String() + ": " + cause) }
 
-// visit reports whether an object is still to be explained. Past the limit, it is only counted.
+// visit marks an object as visited, and reports whether the caller should explain it. Once the
+// explanation has reached its limit, new objects are only counted.
 func (c *causes) visit(o kube.Object) bool {
 	if c.visited.Has(o.UID) {
 		return false
@@ -58,7 +60,8 @@ func (c *causes) visit(o kube.Object) bool {
 	return true
 }
 
-// follow says that from waits for next, and explains next. It reports whether next was left out.
+// follow adds a link that says that from waits for next, and calls explain to explain next. It
+// reports whether next was left out because of the limit.
 func (c *causes) follow(from kube.Object, link string, next kube.Object, explain func()) (omitted bool) {
 	c.following.Insert(from.UID)
 	defer c.following.Delete(from.UID)

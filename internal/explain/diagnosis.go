@@ -23,7 +23,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// cause adds to a verdict what the rest of the cluster has to do with it.
+// cause returns why s is not ready: its verdict, and what the rest of the
+// cluster has to do with it.
 func (d *diagnosis) cause(ctx context.Context, s subject, v verdict) string {
 	var detail string
 	switch {
@@ -75,7 +76,8 @@ func (d *diagnosis) workloadCause(ctx context.Context, s subject) string {
 	} else if idle := d.idleController("workloads", workloadControllers(s.Kind)...); idle != "" {
 		return idle
 	}
-	// The other kinds tell of a pod that quota or admission refuses only in an Event.
+	// When quota or admission refuses a pod, kinds that have no ReplicaFailure condition report
+	// that only in an Event.
 	r, wanted := rolloutOf(s)
 	short, running := r.Status.Replicas < wanted, false
 	if s.Kind.Is("jobs.batch") {

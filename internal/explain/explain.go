@@ -1,5 +1,5 @@
-// Package explain waits for objects to go or to be ready, and says why they do not. It changes
-// nothing: it reads, and makes dry runs to learn what admission would say.
+// Package explain waits for objects to be deleted or become ready, and says why they do not. It
+// changes nothing: it reads, and makes dry runs to learn what admission would say.
 package explain
 
 import (
@@ -32,10 +32,10 @@ type Cluster struct {
 	Status func(controller string) controllers.Status
 	// PodsFirst reports whether the namespace controller deletes nothing else while a pod remains.
 	PodsFirst func() bool
-	// Collector and Manager are who the controllers act as, where that is known.
-	// Admission may refuse them what it allows an administrator.
+	// Collector and Manager are the users that the garbage collector and the other controllers act
+	// as, where that is known. Admission may refuse them what it allows an administrator.
 	Collector, Manager kube.Identity
-	// Audit is nil unless the audit log is ours.
+	// Audit is nil unless kcmenv configured the API server's audit log.
 	Audit *audit.Log
 	// Existing is set for a cluster that kcmenv did not start.
 	Existing bool
@@ -55,9 +55,9 @@ type explainer struct {
 	subject   kube.Object
 	api       kube.API
 	listings  map[string]kube.Listing
-	// owned is each listing by the UID of the owner.
+	// owned indexes the objects of each namespace's listing by the UIDs of their owners.
 	owned map[string]map[types.UID][]kube.Object
-	// hung is set once a dry run has gone unanswered, as the next would too.
+	// hung is set once a dry run has gone unanswered. No more are made, since they would hang too.
 	hung bool
 }
 
@@ -89,7 +89,8 @@ func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit in
 	return e.finish()
 }
 
-// ownersFirst moves the objects whose owner is among them to the end, so that a chain is told from its beginning.
+// ownersFirst moves each object whose owner is also in the list to the end, so that a chain of
+// owners is explained from its top.
 func ownersFirst(objects []kube.Object) []kube.Object {
 	uids := sets.New[types.UID]()
 	for _, o := range objects {
@@ -148,7 +149,8 @@ func (e *explainer) explainUndeleted(ctx context.Context, o kube.Object) {
 	}
 }
 
-// ownerHolds reports, and says, whether a reference keeps its object from being collected.
+// ownerHolds reports whether an owner reference keeps o from being garbage collected. If so, it
+// adds the reason to the explanation.
 func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference metav1.OwnerReference) bool {
 	gvk := schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind)
 	kind, _ := e.api.Find(gvk.GroupKind())
@@ -179,7 +181,8 @@ func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference met
 	return true
 }
 
-// collectorTrouble reports, and says, whether the garbage collector is not at work.
+// collectorTrouble reports whether the garbage collector is not at work. If so, it adds
+// that to the explanation.
 func (e *explainer) collectorTrouble(o kube.Object, situation string) bool {
 	status := e.Status(controllers.GarbageCollector)
 	if !status.Works() {

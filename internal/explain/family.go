@@ -15,10 +15,11 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// A Family is an object and everything that goes with it.
+// A Family is an object and the dependents that are deleted with it.
 type Family struct {
 	Root kube.Object
-	// Unlisted holds the kinds whose dependents could not be seen, as the collector cannot see them either.
+	// Unlisted holds the kinds that could not be listed. Dependents of those kinds are not in the
+	// family, and the garbage collector cannot see them either.
 	Unlisted []kube.ListError
 
 	cluster Cluster
@@ -27,8 +28,9 @@ type Family struct {
 	uids    sets.Set[types.UID]
 }
 
-// FamilyOf returns nil if the object is known to be gone. It must be called before the
-// object is deleted, because a child that has gone no longer leads to its own children.
+// FamilyOf returns an object's family, or nil if the object is known to be gone. It must be called
+// before the object is deleted, because once a dependent has gone, nothing links its own
+// dependents to the family.
 func (c Cluster) FamilyOf(ctx context.Context, scheme *runtime.Scheme, object client.Object, withDependents bool) (*Family, error) {
 	f := &Family{cluster: c, began: time.Now()}
 	err := persist(ctx, func() (err error) {

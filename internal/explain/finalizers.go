@@ -40,7 +40,8 @@ func (e *explainer) explainTerminating(ctx context.Context, o kube.Object) {
 	for _, finalizer := range o.Finalizers {
 		e.explainFinalizer(ctx, o, finalizer)
 	}
-	// An owner that waits for its dependents is not being updated yet, and a long chain would use up the time.
+	// Skip the dry run for an owner that only waits for its dependents. Nothing is updating it yet,
+	// and a dry run for each owner in a long chain would use up the time.
 	if waits := slices.Equal(o.Finalizers, []string{metav1.FinalizerDeleteDependents}) && len(e.blockers(ctx, o, false)) > 0; len(o.Finalizers) > 0 && !waits {
 		e.refusesUpdate(ctx, e.remover(o.Finalizers[0]), o, "removing a finalizer", o.Finalizers[1:])
 	}
@@ -87,7 +88,7 @@ func (e *explainer) explainForeignFinalizer(o kube.Object, remains string) {
 	if len(denials) == 0 {
 		e.say(o, remains+"; is its controller running?")
 	}
-	// The latest are the likeliest to come from the clean-up.
+	// The latest denials are the likeliest to come from the controller's clean-up.
 	for _, denial := range denials[max(0, len(denials)-maxDenials):] {
 		e.say(o, fmt.Sprintf("%s, and RBAC refuses what may be its controller: %s", remains, denial))
 	}
@@ -136,7 +137,7 @@ func (e *explainer) explainDependents(ctx context.Context, owner kube.Object, fi
 	}
 }
 
-// countBlockers adds what an omitted object waits for, at any depth, to the count.
+// countBlockers counts, as omitted too, the objects that an omitted object waits for, at any depth.
 func (e *explainer) countBlockers(ctx context.Context, o kube.Object) {
 	for _, dependent := range e.blockers(ctx, o, false) {
 		if !e.visited.Has(dependent.UID) {
@@ -146,7 +147,7 @@ func (e *explainer) countBlockers(ctx context.Context, o kube.Object) {
 	}
 }
 
-// claimInUse reports, and says, whether a scheduled pod holds a claim.
+// claimInUse reports whether a scheduled pod uses a claim. If so, it adds that to the explanation.
 func (e *explainer) claimInUse(ctx context.Context, claim kube.Object) bool {
 	pods, err := e.Client.CoreV1().Pods(claim.Namespace).List(ctx, metav1.ListOptions{})
 	if err != nil {
@@ -169,7 +170,7 @@ func (e *explainer) claimInUse(ctx context.Context, claim kube.Object) bool {
 	return len(users) > 0
 }
 
-// volumeBound reports, and says, whether a claim holds a volume.
+// volumeBound reports whether a volume is bound to a claim. If so, it adds that to the explanation.
 func (e *explainer) volumeBound(ctx context.Context, o kube.Object) bool {
 	volume, err := e.Client.CoreV1().PersistentVolumes().Get(ctx, o.Name, metav1.GetOptions{})
 	if err != nil || volume.Status.Phase != corev1.VolumeBound || volume.Spec.ClaimRef == nil {

@@ -20,7 +20,7 @@ import (
 
 // Name finds the kind, namespace and name of each of a caller's objects, which need not exist.
 func (c Cluster) Name(ctx context.Context, scheme *runtime.Scheme, objects ...client.Object) (targets []kube.Object, _ error) {
-	// A deadline that is near, or past, still deserves a look.
+	// Allow time for one attempt, even if the deadline is near or past.
 	look, stop := atLeast(ctx, explainTimeout)
 	defer stop()
 	err := persist(ctx, func() (err error) {
@@ -48,7 +48,8 @@ func (c Cluster) identify(ctx context.Context, scheme *runtime.Scheme, objects [
 	return targets, err
 }
 
-// describe leaves out an object that has gone with its CRD if mayBeGone is set. Otherwise that is an error.
+// describe returns the kind and name of each object. An object that was deleted along with its CRD
+// is left out if mayBeGone is set, and is an error otherwise.
 func (c Cluster) describe(ctx context.Context, scheme *runtime.Scheme, objects []client.Object, mayBeGone bool) ([]kube.Object, error) {
 	api, err := c.Client.Discover(ctx)
 	if err != nil {
@@ -80,7 +81,7 @@ func (c Cluster) describe(ctx context.Context, scheme *runtime.Scheme, objects [
 		case served && kind.Version == "":
 			return nil, fmt.Errorf("cannot look for %s %s: its CustomResourceDefinition serves no version; serve one", gvk.Kind, printable.Name(target.Name))
 		case !served:
-			continue // It existed once, so it went with its CRD.
+			continue // The object has a UID, so it existed once and was deleted with its CRD.
 		case kind.Namespaced && target.Namespace == "":
 			return nil, fmt.Errorf("%s to wait for has no namespace", target)
 		case !kind.Namespaced:
@@ -91,12 +92,12 @@ func (c Cluster) describe(ctx context.Context, scheme *runtime.Scheme, objects [
 	return targets, nil
 }
 
-// undiscovered finds a kind by its CRD, which may be too new for discovery, or
-// may keep its objects but serve no version.
+// undiscovered finds a kind that discovery does not list, by looking for its CRD. The CRD may be
+// too new for discovery, or may still have objects but serve no version.
 func (c Cluster) undiscovered(ctx context.Context, groupKind schema.GroupKind) (kube.Kind, bool, error) {
 	crds, err := c.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions().List(ctx, metav1.ListOptions{})
 	if kube.Refused(err) {
-		return kube.Kind{}, false, nil // For this user, discovery has the last word.
+		return kube.Kind{}, false, nil // This user may not list CRDs, so trust discovery.
 	} else if err != nil {
 		return kube.Kind{}, false, err
 	}

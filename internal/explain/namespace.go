@@ -15,8 +15,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// explainNamespace lists the contents, because the namespace's own conditions
-// can say that all is removed while a pod remains.
+// explainNamespace explains a terminating namespace. It lists the contents itself, because the
+// namespace's conditions can say that all is removed while a pod remains.
 func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 	namespace, err := e.Client.CoreV1().Namespaces().Get(ctx, o.Name, metav1.GetOptions{})
 	if err != nil {
@@ -47,7 +47,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 		if content.Terminating() || len(content.Finalizers) == 0 && asked[content.Kind] || !e.visit(content) {
 			continue
 		}
-		// One dry run a kind keeps a full namespace from using up the time.
+		// Make only one dry run for each kind, so that a full namespace does not use up the time.
 		if !asked[content.Kind] {
 			asked[content.Kind] = true
 			e.refusesDelete(ctx, e.Manager, content)
@@ -68,7 +68,8 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 	}
 }
 
-// explainBehindPods says what will hold an object once its turn comes.
+// explainBehindPods explains an object that the namespace controller deletes only after the pods.
+// It names the finalizers that will hold the object then.
 func (e *explainer) explainBehindPods(ctx context.Context, o kube.Object) {
 	for _, finalizer := range o.Finalizers {
 		if finalizer == claimProtection {
@@ -79,7 +80,8 @@ func (e *explainer) explainBehindPods(ctx context.Context, o kube.Object) {
 	}
 }
 
-// unavailable names the APIServices that are down. One is enough to hold every namespace.
+// unavailable adds the APIServices that are down to the explanation. A single one blocks the
+// deletion of every namespace.
 func (e *explainer) unavailable(ctx context.Context) {
 	services := e.Client.Dynamic.Resource(schema.GroupVersionResource{Group: "apiregistration.k8s.io", Version: "v1", Resource: "apiservices"})
 	for _, groupVersion := range e.api.Unavailable {
@@ -96,7 +98,7 @@ func (e *explainer) unavailable(ctx context.Context) {
 	}
 }
 
-// unlistable reports, and says, whether any kind cannot be listed.
+// unlistable reports whether any kind cannot be listed. If so, it adds that to the explanation.
 func (e *explainer) unlistable(ctx context.Context, namespace string) bool {
 	failures := e.list(ctx, namespace).Failed
 	e.sayUnlisted(ctx, failures)

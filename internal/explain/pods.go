@@ -17,7 +17,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// podCause returns what follows the phase of a pod that is not ready.
+// podCause returns why a pod is not ready, as text to append to its phase.
 func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 	pod, cause := decode[corev1.Pod](s), ""
 	switch {
@@ -51,7 +51,8 @@ func (d *diagnosis) schedulerCause(pod *corev1.Pod) string {
 	}
 }
 
-// heldCause says whether the test itself keeps a pod from being ready, through its node or its state.
+// heldCause returns how the test itself keeps a pod from being ready, through the state of its node
+// or its own state. It returns "" if the test does not.
 func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 	if !d.Nodes {
 		return ""
@@ -64,7 +65,8 @@ func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 		return err.Error()
 	}
 	wish := kubelet.WishFor(pod, d.all(ctx, kube.NamespaceKind(), "")[pod.Namespace].Annotations)
-	// A pod that has not started yet is held back by something other than the states of a running one.
+	// Unready and Crashing apply only to a running pod, so they cannot be why a
+	// pod has not started.
 	started := pod.Status.Phase == corev1.PodRunning
 	if _, exits := wish.State.ExitCode(); exits || wish.State == kubelet.Ready || !started && (wish.State == kubelet.Unready || wish.State == kubelet.Crashing) {
 		return ""
@@ -78,7 +80,8 @@ func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 	return held + "; " + cure.FreePod
 }
 
-// containerCause leaves out a container that only waits for its turn.
+// containerCause describes the first container that has failed or is waiting with a message. It
+// skips a container that is only waiting for those before it.
 func containerCause(pod *corev1.Pod) string {
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		if waiting := status.State.Waiting; waiting != nil && waiting.Message != "" {
@@ -90,7 +93,8 @@ func containerCause(pod *corev1.Pod) string {
 	return ""
 }
 
-// volumeCause looks for itself, because a pod's status does not say, and its Events may be out of date.
+// volumeCause returns which of a pod's volumes cannot be mounted. It reads the objects behind them
+// itself, because the pod's status does not say, and its Events may be out of date.
 func (d *diagnosis) volumeCause(ctx context.Context, pod *corev1.Pod) string {
 	if !d.Nodes {
 		return ""
@@ -102,7 +106,7 @@ func (d *diagnosis) volumeCause(ctx context.Context, pod *corev1.Pod) string {
 	return ""
 }
 
-// explainPod is for a pod that is being deleted.
+// explainPod explains a terminating pod that waits for a kubelet to confirm its deletion.
 func (e *explainer) explainPod(ctx context.Context, o kube.Object) {
 	pod, err := e.Client.CoreV1().Pods(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
 	switch {

@@ -17,7 +17,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// A subject is a whole object, of any kind.
+// A subject is an object of any kind, with its full content and not only its metadata.
 type subject struct {
 	kube.Object
 	content *unstructured.Unstructured
@@ -29,7 +29,7 @@ func subjectOf(kind kube.Kind, content *unstructured.Unstructured) subject {
 	return s
 }
 
-// decode is for a type that fits the subject's kind, so it cannot fail.
+// decode converts a subject to T. Callers choose a type that fits its kind, so it cannot fail.
 func decode[T metav1.PartialObjectMetadata | corev1.Pod | corev1.PersistentVolumeClaim | corev1.Service | batchv1.Job | rollout](s subject) *T {
 	var typed T
 	encoded, _ := s.content.MarshalJSON()
@@ -37,7 +37,8 @@ func decode[T metav1.PartialObjectMetadata | corev1.Pod | corev1.PersistentVolum
 	return &typed
 }
 
-// condition returns the first of the types that has a status, as a phrase, or "".
+// condition describes the first condition that has one of the types and the given status. It
+// returns "" if there is none.
 func (s subject) condition(status metav1.ConditionStatus, types ...string) string {
 	for _, c := range kube.Conditions(s.content) {
 		if c.Status == status && slices.Contains(types, c.Type) {
@@ -50,12 +51,12 @@ func (s subject) condition(status metav1.ConditionStatus, types ...string) strin
 
 // A verdict is what an object's own fields say of its readiness.
 type verdict struct {
-	// lack is "" for an object that is ready.
+	// lack says why the object is not ready, or is "" if it is ready.
 	lack string
-	// final is set if it can never become ready.
+	// final is set if the object can never become ready.
 	final bool
-	// slight is set if that may well be as it should, as with a kind that has no conditions.
-	// A wait for the object must heed it, but a report on a whole namespace leaves it out.
+	// slight is set if the lack may well be normal, as for a kind that has no conditions. A wait
+	// for the object still treats it as not ready, but a report on a whole namespace leaves it out.
 	slight bool
 }
 
@@ -135,7 +136,8 @@ type rollout struct {
 	}
 }
 
-// rolloutOf gives a DaemonSet's counts the names that the other kinds use.
+// rolloutOf returns a workload's rollout and the number of pods that it wants. It copies a
+// DaemonSet's counts into the fields that the other kinds use.
 func rolloutOf(s subject) (r *rollout, wanted int32) {
 	r = decode[rollout](s)
 	wanted, status := ptr.Deref(r.Spec.Replicas, 1), &r.Status
@@ -180,7 +182,8 @@ func staleStatus(observed, generation int64) string {
 	return fmt.Sprintf("its status is for generation %d, and its spec is at generation %d", observed, generation)
 }
 
-// judgeConditions takes a condition that names no generation to be current.
+// judgeConditions judges an object by its Ready or Available condition. If neither the condition
+// nor the status has an observedGeneration, the condition counts as current.
 func judgeConditions(s subject) verdict {
 	overall, _, _ := unstructured.NestedInt64(s.content.Object, "status", "observedGeneration")
 	stale := ""

@@ -42,7 +42,8 @@ func (c Cluster) WaitForReady(ctx context.Context, scheme *runtime.Scheme, objec
 			} else if v.final {
 				failed = append(failed, target)
 			}
-			// If another error lasts, the explanation gives it.
+			// Other errors are retried. If one lasts until the deadline, the
+			// explanation reports it.
 			return err == nil && v.lack == ""
 		})
 		return len(targets) == 0 || len(failed) > 0, refusal
@@ -55,7 +56,8 @@ func (c Cluster) WaitForReady(ctx context.Context, scheme *runtime.Scheme, objec
 	return c.notReady(ctx, targets, "is not ready after "+since(began), ctx.Err())
 }
 
-// assess reads an object and judges it, with the help of other objects where its own fields do not tell.
+// assess reads an object and judges its readiness. Where its own fields are not enough, assess also
+// reads its endpoints or its pods.
 func (c Cluster) assess(ctx context.Context, o kube.Object) (subject, verdict, error) {
 	content, err := c.Client.Dynamic.Resource(o.Kind.GroupVersionResource).Namespace(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
 	if err != nil {
@@ -93,8 +95,8 @@ func (c Cluster) judgeEndpoints(ctx context.Context, service *corev1.Service) (v
 	return verdict{lack: "it has no ready endpoint"}, nil
 }
 
-// judgePods is for a workload whose status says that it is ready. Just after a test has
-// steered or deleted one of its pods, that status is out of date.
+// judgePods checks the pods of a workload whose status says that it is ready. That status is out of
+// date just after a test has deleted one of the pods or changed its state.
 func (c Cluster) judgePods(ctx context.Context, s subject) (verdict, error) {
 	pods, err := c.Client.OwnedPods(ctx, s.Object)
 	ready := slices.DeleteFunc(pods, func(pod corev1.Pod) bool {
@@ -106,7 +108,8 @@ func (c Cluster) judgePods(ctx context.Context, s subject) (verdict, error) {
 	return verdict{}, err
 }
 
-// notReady returns nil if the objects have become ready after all.
+// notReady returns an error that explains why the targets are not ready. After a time-out, it
+// returns nil if they have become ready after all.
 func (c Cluster) notReady(ctx context.Context, targets []kube.Object, predicate string, ended error) error {
 	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
 	defer cancel()
@@ -131,7 +134,8 @@ func (c Cluster) notReady(ctx context.Context, targets []kube.Object, predicate 
 	}
 }
 
-// Late returns the error of a wait for something other than readiness, with all that holds the objects back.
+// Late returns the error for a wait that timed out before pods reached a state, with everything
+// that holds them back. objects are those pods, or a workload that has no live pod.
 func (c Cluster) Late(ctx context.Context, complaint string, began time.Time, objects []kube.Object) error {
 	report := complaint + " after " + since(began)
 	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), explainTimeout)
@@ -149,7 +153,8 @@ func (c Cluster) Late(ctx context.Context, complaint string, began time.Time, ob
 	return StuckError{report: report, ended: ctx.Err()}
 }
 
-// chain leads from an object that is not ready, through what it owns or selects, to the claims of the pods among those.
+// chain returns the lines that explain why an object is not ready. They cover the object, then what
+// it owns or selects, and then the claims of any pods among those.
 func (d *diagnosis) chain(ctx context.Context, target kube.Object) []string {
 	s, v, err := d.assess(ctx, target)
 	switch {
@@ -179,7 +184,8 @@ func (d *diagnosis) linesWithClaims(ctx context.Context, objects []kube.Object) 
 	return lines
 }
 
-// below returns a pod's claims, the pods that a Service selects, or else what an object owns, nearest first.
+// below returns a pod's claims, the pods that a Service selects, or else what an object
+// owns, nearest first.
 func (d *diagnosis) below(ctx context.Context, s subject) (objects []kube.Object) {
 	if s.IsPod() {
 		return d.claimsOf(ctx, []kube.Object{s.Object})

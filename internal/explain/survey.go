@@ -13,10 +13,11 @@ import (
 )
 
 const (
-	// A survey takes up no further terminating object once it has this many lines.
+	// surveyLines is the length at which a survey stops explaining further terminating objects.
 	surveyLines = 200
 	briefLines  = 6
-	// firstPass is when the namespace controller has had its turn. A deletion's time is rounded down to a second.
+	// firstPass is how long after a namespace's deletion the namespace controller has made its
+	// first attempt to empty it. It allows for the timestamp being rounded down to a second.
 	firstPass = 7 * time.Second
 )
 
@@ -26,15 +27,17 @@ type Scope struct {
 	Namespace string
 	// Unready adds the objects that are not ready to those that are terminating.
 	Unready bool
-	// Brief is for a report that nobody has asked for.
+	// Brief asks for a short survey, for a report that the user did not request.
 	Brief bool
 }
 
 // Findings are the lines of a survey.
 type Findings struct {
-	// Stuck also has the kinds that could not be looked at.
+	// Stuck explains the terminating objects, and names the kinds that could not be listed. Unready
+	// explains the objects that are not ready.
 	Stuck, Unready []string
-	// Waiting is a brief survey's one line for the namespaces that were deleted just now, as most suites end by doing.
+	// Waiting is set only by a brief survey. It has a single line for all the namespaces that were
+	// deleted just now, since most suites end by deleting theirs.
 	Waiting []string
 }
 
@@ -63,7 +66,7 @@ func (c Cluster) Survey(ctx context.Context, scope Scope) (found Findings, _ err
 	if scope.Brief {
 		limit = briefLines
 	}
-	// A namespace leads to its contents, so it comes before them.
+	// Namespaces come first, because explaining one also explains its contents.
 	found.Stuck = withUnlisted(c.ExplainAll(ctx, slices.Concat(namespaces, others), limit), listing.Failed)
 	if scope.Unready {
 		found.Unready = c.Unready(ctx, listing.Objects)

@@ -12,8 +12,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// Terminating explains every object that is being deleted in some namespaces, where "" is the whole cluster.
-// It adds earlier explanations, of objects that are still there.
+// Terminating explains every object that is being deleted in the namespaces, where "" means the
+// whole cluster. It also repeats the earlier explanations whose objects still exist.
 func (c Cluster) Terminating(ctx context.Context, namespaces []string, earlier []Explained) (string, error) {
 	var report strings.Builder
 	described := sets.New[types.UID]()

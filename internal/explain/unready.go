@@ -18,7 +18,8 @@ func (c Cluster) Unready(ctx context.Context, objects []kube.Object) []string {
 	return newDiagnosis(c).lines(ctx, slices.Concat(kube.Filter(objects, kube.Object.IsPod), kube.Filter(objects, mayHaveReadiness)))
 }
 
-// mayHaveReadiness is for kinds other than pods. It leaves out a ReplicaSet that would only repeat its Deployment.
+// mayHaveReadiness reports whether an object other than a pod is worth checking for readiness. It
+// leaves out an owned ReplicaSet, which would only repeat what its Deployment says.
 func mayHaveReadiness(o kube.Object) bool {
 	if o.Kind.Group == "" {
 		return o.Kind.Is("persistentvolumeclaims") || o.Kind.Is("nodes")
@@ -26,7 +27,8 @@ func mayHaveReadiness(o kube.Object) bool {
 	return !o.Kind.Is("replicasets.apps") || len(o.OwnerReferences) == 0
 }
 
-// lines gives objects of one kind that have the same cause a single line.
+// lines returns why the objects are not ready. Objects of one kind with the
+// same cause share a line.
 func (d *diagnosis) lines(ctx context.Context, objects []kube.Object) (lines []string) {
 	type group struct{ kind, cause string }
 	var order []group
@@ -38,7 +40,7 @@ func (d *diagnosis) lines(ctx context.Context, objects []kube.Object) (lines []s
 		}
 		v := judge(s)
 		if v.lack == "" && o.Kind.Is("services") {
-			v, _ = d.judgeEndpoints(ctx, decode[corev1.Service](s)) // As in all.
+			v, _ = d.judgeEndpoints(ctx, decode[corev1.Service](s)) // An error only shortens the explanation.
 		}
 		if v.lack != "" && !v.slight {
 			g := group{kind: o.Kind.Name, cause: d.cause(ctx, s, v)}
@@ -77,7 +79,8 @@ func newDiagnosis(c Cluster) *diagnosis {
 	return &diagnosis{Cluster: c, lists: map[listKey]map[string]subject{}}
 }
 
-// all returns the objects of a kind, by name. A failure to list costs only a part of the explanation.
+// all returns the objects of a kind, by name. It ignores a failure to list them, which only
+// shortens the explanation.
 func (d *diagnosis) all(ctx context.Context, kind kube.Kind, namespace string) map[string]subject {
 	key := listKey{kind: kind, namespace: namespace}
 	if d.lists[key] == nil {

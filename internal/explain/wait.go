@@ -15,7 +15,7 @@ import (
 )
 
 const (
-	// explainTimeout is the time taken past the deadline to find the causes.
+	// explainTimeout is how long finding the causes may take after the deadline has passed.
 	explainTimeout = 5 * time.Second
 	// maxExplained is how many of the objects waited for get an explanation.
 	maxExplained = 10
@@ -27,7 +27,7 @@ func (c Cluster) WaitForDeletion(ctx context.Context, scheme *runtime.Scheme, ob
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
 	var targets []kube.Object
-	// A deadline that is near, or past, still deserves a look.
+	// Allow time for one attempt, even if the deadline is near or past.
 	look, stop := atLeast(ctx, explainTimeout)
 	defer stop()
 	err := persist(ctx, func() (err error) {
@@ -40,7 +40,7 @@ func (c Cluster) WaitForDeletion(ctx context.Context, scheme *runtime.Scheme, ob
 	return c.awaitGone(ctx, targets, began)
 }
 
-// atLeast returns a context that ends with ctx, but no sooner than after a time.
+// atLeast returns a context that ends when ctx does, but not before minimum has passed.
 func atLeast(ctx context.Context, minimum time.Duration) (context.Context, context.CancelFunc) {
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
 	timer := time.AfterFunc(minimum, func() { context.AfterFunc(ctx, cancel) })
@@ -62,7 +62,7 @@ func (c Cluster) awaitGone(ctx context.Context, targets []kube.Object, began tim
 		}
 		return true, nil
 	})
-	// Ginkgo's time-outs cancel a context, and do not give it a deadline.
+	// Explain a cancellation as well as a deadline, because Ginkgo's time-outs cancel the context.
 	if err == nil || ctx.Err() == nil {
 		return err
 	}
@@ -93,7 +93,8 @@ func persist(ctx context.Context, try func() error) error {
 	return err
 }
 
-// A passingError is a failed request that is worth repeating, since the API server may be paused or restarting.
+// A passingError is a temporary failure of a request. The request is worth repeating, since the API
+// server may be paused or restarting.
 type passingError struct{ error }
 
 func (e passingError) Unwrap() error { return e.error }
@@ -116,7 +117,7 @@ type Explained struct {
 
 // A StuckError is a time-out with its causes.
 type StuckError struct {
-	// Explained holds those of the objects that are terminating.
+	// Explained holds the objects waited for that are terminating, each with its explanation.
 	Explained []Explained
 
 	report string
@@ -130,7 +131,8 @@ func (StuckError) GomegaString() string { return "" }
 
 func (e StuckError) Unwrap() error { return e.ended }
 
-// stuck returns nil if the objects have gone after all.
+// stuck returns a StuckError that explains why the targets still exist, or nil if they
+// have gone after all.
 func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, waited string) error {
 	var reports []string
 	var explained []Explained

@@ -13,7 +13,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// Why says what an object waits for, when nobody has said whether it should go or become ready.
+// Why says what an object waits for. It works out from the object whether to explain a pending
+// deletion or a lack of readiness.
 func (c Cluster) Why(ctx context.Context, o kube.Object) string {
 	if o.Terminating() {
 		asked := o.DeletionTimestamp.Time
@@ -38,7 +39,7 @@ func (c Cluster) Why(ctx context.Context, o kube.Object) string {
 	}
 }
 
-// doomed reports whether an object should go along with its namespace or one of its owners.
+// doomed reports whether an object is due to be deleted along with its namespace or an owner.
 func (c Cluster) doomed(ctx context.Context, o kube.Object) bool {
 	if o.Namespace != "" {
 		if namespace, exists, _ := c.Client.Get(ctx, kube.NamespaceKind(), "", o.Namespace, ""); exists && namespace.Terminating() {

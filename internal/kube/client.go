@@ -25,9 +25,9 @@ import (
 const (
 	dialTimeout = 30 * time.Second
 
-	// UserAgent marks a Client's requests.
+	// UserAgent is the user agent of a Client's requests.
 	UserAgent = "kcmenv"
-	// PingPath is what Responds asks for.
+	// PingPath is the path that Responds requests.
 	PingPath = "/livez/ping"
 )
 
@@ -83,7 +83,8 @@ func NewClient(config *rest.Config) (*Client, error) {
 // Close closes the connections, and so ends their goroutines.
 func (c *Client) Close() { c.dialer.CloseAll() }
 
-// Healthy reports whether the API server and its etcd work, as far as this user may know.
+// Healthy reports whether the API server and its etcd work. If this user may not ask, it
+// assumes that they do.
 func (c *Client) Healthy(ctx context.Context) bool {
 	err := c.Discovery().RESTClient().Get().AbsPath("/healthz").Do(ctx).Error()
 	return err == nil || Refused(err)
@@ -154,8 +155,9 @@ func overrideUserAgent(next http.RoundTripper) http.RoundTripper {
 	})
 }
 
-// readAhead reads a response whole. When a context ends in the middle of a body,
-// client-go prints an error on the caller's standard error besides returning it.
+// readAhead reads each response's whole body before returning it, except for a watch. If a context
+// ends while client-go is reading a body, client-go not only returns the error but also prints it
+// on the caller's standard error.
 func readAhead(next http.RoundTripper) http.RoundTripper {
 	return RoundTripperFunc(func(r *http.Request) (*http.Response, error) {
 		response, err := next.RoundTrip(r)

@@ -7,8 +7,8 @@ import (
 	"sync"
 )
 
-// A discovery result is kept with the requests that gave it. Decoding it takes far
-// longer than asking the API server whether those would have the same answers now.
+// discovered is a cached discovery result, with the requests that produced it. Repeating those as
+// conditional requests is far quicker than decoding a new result.
 type discovered struct {
 	api API
 
@@ -19,7 +19,7 @@ type discovered struct {
 	untagged bool
 }
 
-// recording notes the requests that pass through it.
+// recording returns a transport that records in d the requests that pass through it.
 func (d *discovered) recording(next http.RoundTripper) http.RoundTripper {
 	return RoundTripperFunc(func(request *http.Request) (*http.Response, error) {
 		response, err := next.RoundTrip(request)
@@ -44,7 +44,8 @@ func (d *discovered) current(transport http.RoundTripper) bool {
 	})
 }
 
-// Discover returns what the server serves now. It asks the way that the controllers do.
+// Discover returns what the server serves now. It uses the same discovery requests
+// as the controllers do.
 func (c *Client) Discover(ctx context.Context) (API, error) {
 	known := c.discovered.Load()
 	if !known.current(c.transport(ctx)) {

@@ -13,7 +13,7 @@ import (
 	"k8s.io/apimachinery/pkg/watch"
 )
 
-// mostReads is how many objects of one kind are read by name, and not listed.
+// mostReads is the most objects of one kind that Find reads by name. For more, it lists the kind.
 const mostReads = 32
 
 // A Search is where to look for objects. The zero value finds nothing.
@@ -22,10 +22,10 @@ type Search struct {
 	named map[Kind]sets.Set[types.NamespacedName]
 }
 
-// AddKinds has the search list kinds.
+// AddKinds adds every object of the given kinds to the search.
 func (s *Search) AddKinds(kinds ...Kind) { s.whole = append(s.whole, kinds...) }
 
-// AddNames has the search look for objects by name.
+// AddNames adds the objects with the given names to the search.
 func (s *Search) AddNames(kind Kind, names ...types.NamespacedName) {
 	if s.named == nil {
 		s.named = map[Kind]sets.Set[types.NamespacedName]{}
@@ -36,15 +36,16 @@ func (s *Search) AddNames(kind Kind, names ...types.NamespacedName) {
 	s.named[kind].Insert(names...)
 }
 
-// AddObjects has the search look for objects again, or for their successors.
+// AddObjects adds objects to the search by name, so it also finds a new object of the same name.
 func (s *Search) AddObjects(objects ...Object) {
 	for _, o := range objects {
 		s.AddNames(o.Kind, types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
 	}
 }
 
-// Find is List for a Search. It reads objects by name where it can, because that goes straight to etcd. A list
-// waits for the API server's cache to catch up, which takes up to 100 ms if the kind has just been listed.
+// Find is like List, but returns what a Search asks for. It reads objects by name where it can,
+// because such a read goes straight to etcd. A list waits for the API server's cache to catch up,
+// which takes up to 100 ms if the kind has just been listed.
 func (c *Client) Find(ctx context.Context, search Search, namespace string) Listing {
 	whole, named := slices.Clone(search.whole), []Object{}
 	for kind, names := range search.named {
@@ -87,8 +88,9 @@ func (l Listing) Versions() map[types.UID]string {
 	return versions
 }
 
-// AwaitChange returns when one of a namespace's listed objects has changed, or another of their
-// kinds has come. It also returns when a request fails, or ctx ends. With no objects, it waits for ctx.
+// AwaitChange waits until one of the listed objects in a namespace changes, or a new object
+// of one of their kinds appears. It also returns if a request fails or ctx ends. With no
+// objects, it waits for ctx.
 func (c *Client) AwaitChange(ctx context.Context, listed Listing, namespace string) {
 	ctx, changed := context.WithCancel(ctx)
 	var watches errgroup.Group
@@ -105,7 +107,8 @@ func (c *Client) AwaitChange(ctx context.Context, listed Listing, namespace stri
 		watches.Go(func() error {
 			defer changed()
 			defer events.Stop()
-			// It begins with the objects that are there.
+			// The watch begins with an Added event for each existing object. Skip
+			// those that are unchanged.
 			for event := range events.ResultChan() {
 				if o, isObject := event.Object.(metav1.Object); !isObject || event.Type != watch.Added || versions[o.GetUID()] != o.GetResourceVersion() {
 					break
@@ -114,7 +117,7 @@ func (c *Client) AwaitChange(ctx context.Context, listed Listing, namespace stri
 			return nil
 		})
 	}
-	// A watch says nothing of an object that went before it began.
+	// A watch does not report an object that was deleted before it began, so check for that.
 	if maps.Equal(c.Find(ctx, search, namespace).Versions(), versions) {
 		<-ctx.Done()
 	}

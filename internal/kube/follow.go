@@ -27,10 +27,12 @@ type Source[L List] interface {
 	Watch(context.Context, metav1.ListOptions) (watch.Interface, error)
 }
 
-// Follow calls changed with each object's new state, and with its last one once it
-// is gone, until ctx ends. It calls listed after each attempt to list the objects.
+// Follow lists and watches source until ctx ends. It calls changed with each new state of
+// an object, and with its last state once it is gone. It calls listed after each attempt
+// to list the objects.
 //
-// An informer would back off for up to a minute after the API server restarts.
+// Follow is used instead of an informer, which would back off for up to a minute after the
+// API server restarts.
 func Follow[T metav1.Object, L List](ctx context.Context, source Source[L], changed func(object T, gone bool), listed func(error)) {
 	known := map[types.UID]T{}
 	report := func(object T, gone bool) {
@@ -46,13 +48,13 @@ func Follow[T metav1.Object, L List](ctx context.Context, source Source[L], chan
 			continue
 		}
 		present := map[types.UID]T{}
-		_ = meta.EachListItem(list, func(item runtime.Object) error { // A List has items.
+		_ = meta.EachListItem(list, func(item runtime.Object) error { // A List always has items.
 			if object, ok := item.(T); ok {
 				present[object.GetUID()] = object
 			}
 			return nil
 		})
-		// What has gone comes first, because it may have a successor of the same name.
+		// Report deletions first, because a new object may have taken a deleted one's name.
 		for uid, object := range known {
 			if _, exists := present[uid]; !exists {
 				report(object, true)
@@ -75,8 +77,8 @@ func Follow[T metav1.Object, L List](ctx context.Context, source Source[L], chan
 	}
 }
 
-// FollowCRDs is Follow for CustomResourceDefinitions. Their schemas can take many megabytes,
-// so they are not kept. changed is given a whole CRD, which it may keep and whose status it may change.
+// FollowCRDs is Follow for CustomResourceDefinitions. It does not keep their schemas, which can
+// take many megabytes. changed still gets the whole CRD, and may keep it and change its status.
 func FollowCRDs(ctx context.Context, c *Client, changed func(crd *apiextensionsv1.CustomResourceDefinition, gone bool), listed func(error)) {
 	Follow(ctx, c.Extensions.ApiextensionsV1().CustomResourceDefinitions(), func(crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
 		whole := *crd

@@ -74,7 +74,8 @@ func (a API) Find(groupKind schema.GroupKind) (Kind, bool) {
 // Serves reports whether a kind is served at a particular version.
 func (a API) Serves(gvk schema.GroupVersionKind) bool { return a.served[gvk] }
 
-// transport makes requests that end with ctx, because the discovery client takes none.
+// transport returns a transport whose requests end with ctx. The discovery client needs it, because
+// its methods take no context.
 func (c *Client) transport(ctx context.Context) http.RoundTripper {
 	return WithContext(ctx, cmp.Or(c.http.Transport, http.DefaultTransport))
 }
@@ -136,8 +137,9 @@ func (c *Client) discoverThrough(transport http.RoundTripper) (API, error) {
 	return api, nil
 }
 
-// CustomKind asks a CRD for its kind, which is served a moment before discovery lists it.
-// It reports false if there is no such CRD, or none of its versions is served.
+// CustomKind looks a resource's kind up in its CRD, because the API server serves a new kind
+// a moment before discovery lists it. It reports false if there is no such CRD, or none of
+// its versions is served.
 func (c *Client) CustomKind(ctx context.Context, resource schema.GroupResource) (Kind, bool, error) {
 	if !strings.Contains(resource.Group, ".") {
 		return Kind{}, false, nil

@@ -1,16 +1,16 @@
 package kube
 
-// The users that the control plane's parts act as.
+// The users that the control plane's components act as.
 const (
 	APIServerUser = "system:apiserver"
 	ManagerUser   = "system:kube-controller-manager"
 	SchedulerUser = "system:kube-scheduler"
-	// ControllerAccounts begins the name of each controller on a real cluster.
+	// ControllerAccounts is the prefix of each controller's user name on a real cluster.
 	ControllerAccounts = "system:serviceaccount:kube-system:"
 	CollectorUser      = ControllerAccounts + "generic-garbage-collector"
 	// NamespaceUser replaces ManagerUser under --use-service-account-credentials.
 	NamespaceUser = ControllerAccounts + "namespace-controller"
-	// OwnUser makes kcmenv's own requests.
+	// OwnUser is the user of kcmenv's own requests.
 	OwnUser = "kcmenv"
 
 	// AdminGroup is allowed everything.

@@ -47,7 +47,8 @@ func QualifiedName(namespace, name string) string {
 	return printable.Name(namespace + "/" + name)
 }
 
-// OwnerName returns a name such as "Deployment web", fit for printing. The API server takes any text for either.
+// OwnerName returns a name such as "Deployment web", fit for printing. The API server accepts any
+// text as an owner's kind and name, so both may need quoting.
 func OwnerName(owner metav1.OwnerReference) string {
 	return printable.Name(owner.Kind) + " " + printable.Name(owner.Name)
 }
@@ -55,7 +56,8 @@ func OwnerName(owner metav1.OwnerReference) string {
 // Terminating reports whether the object's deletion has begun.
 func (o Object) Terminating() bool { return o.DeletionTimestamp != nil }
 
-// InGracePeriod reports whether the object waits for a kubelet. Only a pod that is bound to a node does.
+// InGracePeriod reports whether the object waits for a kubelet. Only a pod that is
+// bound to a node does.
 func (o Object) InGracePeriod() bool {
 	return o.IsPod() && o.Terminating() && ptr.Deref(o.DeletionGracePeriodSeconds, 0) > 0
 }
@@ -92,8 +94,8 @@ func (c *Client) resource(kind Kind, namespace string) metadata.ResourceInterfac
 	return c.Metadata.Resource(kind.GroupVersionResource).Namespace(namespace)
 }
 
-// List lists the deletable ones of kinds, in one namespace or in the whole
-// cluster. An object that two kinds serve, as with events, appears once.
+// List lists those of the kinds that are deletable, in one namespace or, for "", in the whole
+// cluster. An object that is served as two kinds, as events are, appears once.
 func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listing {
 	lists, errs := make([][]metav1.PartialObjectMetadata, len(kinds)), make([]error, len(kinds))
 	var group errgroup.Group
@@ -105,8 +107,8 @@ func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listi
 		group.Go(func() error {
 			ctx, cancel := context.WithTimeout(ctx, listTimeout)
 			defer cancel()
-			// With a limit, a cold or broken cache is bypassed. Without one, the
-			// answer is "retry in a second", which also hides the cause.
+			// Setting a limit makes the API server bypass a cold or broken cache. Without one, it
+			// answers "retry in a second", which also hides the cause.
 			list, err := c.resource(kind, namespace).List(ctx, metav1.ListOptions{Limit: math.MaxInt32})
 			if err == nil {
 				lists[i] = list.Items
@@ -134,8 +136,8 @@ func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listi
 	return listing
 }
 
-// Get returns an object, and whether it exists. With a UID, a successor of the
-// same name does not count.
+// Get returns an object, and whether it exists. If uid is not empty, an object with the same name
+// but another UID does not count.
 func (c *Client) Get(ctx context.Context, kind Kind, namespace, name string, uid types.UID) (Object, bool, error) {
 	found, err := c.resource(kind, namespace).Get(ctx, name, metav1.GetOptions{})
 	switch {
@@ -147,8 +149,9 @@ func (c *Client) Get(ctx context.Context, kind Kind, namespace, name string, uid
 	return Object{Kind: kind, ObjectMeta: found.ObjectMeta}, uid == "" || uid == found.UID, nil
 }
 
-// Delete deletes this very object, never a successor, and succeeds if it is gone already.
-// Preconditions among the options take the place of that, and it is an error if they fail.
+// Delete deletes the object with o's UID, never a newer one of the same name, and succeeds if it is
+// gone already. If the options have preconditions, they replace the UID check, and Delete returns
+// an error if they fail.
 func (c *Client) Delete(ctx context.Context, o Object, options metav1.DeleteOptions) error {
 	if options.Preconditions != nil {
 		return client.IgnoreNotFound(c.resource(o.Kind, o.Namespace).Delete(ctx, o.Name, options))
@@ -157,8 +160,8 @@ func (c *Client) Delete(ctx context.Context, o Object, options metav1.DeleteOpti
 	return err
 }
 
-// DeleteFirst is Delete that reports whether it was this request that did it. It
-// does nothing if somebody else has deleted the object since it was read.
+// DeleteFirst is like Delete, but also reports whether this call was the one that deleted the
+// object. It does nothing if somebody else has deleted the object since it was read.
 func (c *Client) DeleteFirst(ctx context.Context, o Object, options metav1.DeleteOptions) (bool, error) {
 	if deleted, err := c.delete(ctx, o, options, &o.ResourceVersion); deleted || err != nil {
 		return deleted, err
@@ -167,7 +170,8 @@ func (c *Client) DeleteFirst(ctx context.Context, o Object, options metav1.Delet
 	if !exists || now.Terminating() != o.Terminating() || now.InGracePeriod() != o.InGracePeriod() {
 		return false, err
 	}
-	// It has changed in some other way, and an object that keeps changing must still go.
+	// The object has changed in some other way. Delete it whatever its resource version, because an
+	// object that keeps changing must still be deleted.
 	return c.delete(ctx, o, options, nil)
 }
 
@@ -244,7 +248,8 @@ func Filter(objects []Object, keep func(Object) bool) []Object {
 	return slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return !keep(o) })
 }
 
-// FindOwner looks for an owner in every namespace. If it is in none, only the Kind is set.
+// FindOwner looks for an owner in every namespace. The result has only its Kind set, and its
+// Namespace if the owner was found in one.
 func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (Object, error) {
 	api, err := c.Discover(ctx)
 	kind, served := api.Find(schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind())

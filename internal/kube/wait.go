@@ -10,20 +10,20 @@ import (
 )
 
 const (
-	// DefaultTimeout bounds a call whose context has no deadline. It allows for the
-	// stock namespace controller's second and third passes.
+	// DefaultTimeout bounds a call whose context has no deadline. It is long enough for the real
+	// namespace controller's second and third attempts to empty a namespace.
 	DefaultTimeout = 30 * time.Second
 
 	failurePatience = 5 * time.Second
 
 	firstPause   = 2 * time.Millisecond
 	longestPause = 250 * time.Millisecond
-	// pauseShare is the part of the time waited so far that the next pause takes.
+	// Each pause is about the time waited so far, divided by pauseShare.
 	pauseShare = 10
 )
 
-// Poll calls done until it is true or fails. It looks often at first, so that a
-// quick outcome is seen within a tenth of its time and a slow one costs little.
+// Poll calls done until it returns true or an error. The pauses between calls grow with the time
+// waited, so a quick outcome is seen only about a tenth late, and a slow one costs few calls.
 func Poll(ctx context.Context, done func() (bool, error)) error {
 	for began := time.Now(); ; {
 		if ok, err := done(); ok || err != nil {
@@ -48,7 +48,7 @@ func WithDefaultTimeout(ctx context.Context, timeout time.Duration) (context.Con
 	return context.WithTimeout(ctx, timeout)
 }
 
-// Sleep reports whether the whole pause passed before ctx ended.
+// Sleep waits for pause, and reports whether all of it passed before ctx ended.
 func Sleep(ctx context.Context, pause time.Duration) bool {
 	select {
 	case <-ctx.Done():
@@ -58,7 +58,8 @@ func Sleep(ctx context.Context, pause time.Duration) bool {
 	}
 }
 
-// AwaitHealth waits out an outage, or until ctx ends. kube-controller-manager would give up after ten seconds.
+// AwaitHealth waits until the API server is healthy, or ctx ends. A starting
+// kube-controller-manager would itself wait only ten seconds for that.
 func (c *Client) AwaitHealth(ctx context.Context) {
 	_ = Poll(ctx, func() (bool, error) { return c.Healthy(ctx), nil }) // The caller looks at ctx.
 }

@@ -14,10 +14,10 @@ import (
 
 const probePatience = 2 * time.Second
 
-// ErrHanging is Probe's answer when there is none.
+// ErrHanging is Probe's error when a dry run gets no answer and admission webhooks are configured.
 var ErrHanging = fmt.Errorf("no answer in %s; is an admission webhook hanging?", probePatience)
 
-// Probe makes a dry run, and does not wait out the time-out of a webhook that hangs.
+// Probe makes a dry run. It gives up early, rather than wait out the time-out of a hanging webhook.
 func (c *Client) Probe(ctx context.Context, dryRun func(context.Context) error) error {
 	patient, cancel := context.WithTimeout(ctx, probePatience)
 	defer cancel()
@@ -30,7 +30,7 @@ func (c *Client) Probe(ctx context.Context, dryRun func(context.Context) error) 
 	return err
 }
 
-// HasAdmissionWebhooks reports whether any is configured.
+// HasAdmissionWebhooks reports whether the cluster has any admission webhook configuration.
 func (c *Client) HasAdmissionWebhooks(ctx context.Context) (bool, error) {
 	admission := c.AdmissionregistrationV1()
 	mutating, err := admission.MutatingWebhookConfigurations().List(ctx, metav1.ListOptions{Limit: 1})
@@ -44,8 +44,8 @@ func (c *Client) HasAdmissionWebhooks(ctx context.Context) (bool, error) {
 // admissionRefusal matches whole phrases, since an object's name may hold "webhook".
 var admissionRefusal = regexp.MustCompile(`(admission|calling|conversion) webhook|' denied request`)
 
-// RefusedByAdmission reports whether a webhook or an admission policy refused
-// a request or could not be asked. Only the message tells.
+// RefusedByAdmission reports whether a webhook or an admission policy refused a request, or could
+// not be reached. Only the error's message shows that.
 func RefusedByAdmission(err error) bool {
 	return err != nil && admissionRefusal.MatchString(err.Error())
 }
@@ -66,8 +66,8 @@ func ConversionWebhook(crd *apiextensionsv1.CustomResourceDefinition) string {
 	}
 }
 
-// BlamesConversion reports whether the failure to list a kind that has a
-// conversion webhook is that webhook's.
+// BlamesConversion reports whether err, from listing a kind that has a conversion webhook, is
+// that webhook's fault.
 func BlamesConversion(err error) bool {
 	return errors.Is(err, context.DeadlineExceeded) || strings.Contains(err.Error(), "conversion webhook")
 }

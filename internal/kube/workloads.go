@@ -38,7 +38,7 @@ func (c *Client) OwnedPods(ctx context.Context, owner Object) ([]corev1.Pod, err
 		return slices.ContainsFunc(meta.OwnerReferences, func(reference metav1.OwnerReference) bool {
 			kind, served := api.Find(schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind).GroupKind())
 			if _, known := leadsToOwner[reference.UID]; served && !known && err == nil {
-				// The entry comes first, so that a cycle of owners ends.
+				// Add the entry before recursing, so that a cycle of owners ends.
 				leadsToOwner[reference.UID] = false
 				var above Object
 				var exists bool
@@ -52,7 +52,7 @@ func (c *Client) OwnedPods(ctx context.Context, owner Object) ([]corev1.Pod, err
 	return pods, err
 }
 
-// Referenced returns what exists of the objects that a pod needs.
+// Referenced looks up the objects that a pod needs, and returns those that exist.
 func (c *Client) Referenced(ctx context.Context, pod *corev1.Pod) (kubelet.Found, error) {
 	found, core := kubelet.Found{}, c.CoreV1()
 	for _, reference := range kubelet.References(pod) {
@@ -81,8 +81,8 @@ func (c *Client) Referenced(ctx context.Context, pod *corev1.Pod) (kubelet.Found
 	return found, nil
 }
 
-// Conditions returns the conditions in the status of an object of any kind. It leaves
-// out a field of another type, since a custom kind may use the same name for something else.
+// Conditions returns the conditions in the status of an object of any kind. It ignores a field
+// whose value has an unexpected type, since a custom kind may use the same name for something else.
 func Conditions(object *unstructured.Unstructured) (conditions []metav1.Condition) {
 	items, _, _ := unstructured.NestedSlice(object.Object, "status", "conditions")
 	for _, item := range items {
