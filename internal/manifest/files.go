@@ -27,8 +27,8 @@ func Files(path string) ([]string, error) {
 	return files, err
 }
 
-// HasManifestName goes by the extension, and leaves out the files that macOS and
-// Emacs put beside a manifest.
+// HasManifestName reports whether a file's name has a manifest's extension. It rejects the files
+// that macOS and Emacs put beside a manifest.
 func HasManifestName(path string) bool {
 	name := strings.ToLower(filepath.Base(path))
 	return slices.Contains([]string{".yaml", ".yml", ".json"}, filepath.Ext(name)) && !strings.HasPrefix(name, "._") && !strings.HasPrefix(name, ".#")

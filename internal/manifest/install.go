@@ -15,8 +15,8 @@ import (
 	"sigs.k8s.io/yaml"
 )
 
-// CRDs returns the CustomResourceDefinitions in files and folders, by envtest's
-// rules. The last of a name counts, and a kustomize patch of one is passed over.
+// CRDs returns the CustomResourceDefinitions in files and folders, by envtest's rules. Of several
+// with the same name, the last one wins. A kustomize patch of a CRD is skipped.
 func CRDs(paths []string, mustExist bool) ([]*apiextensionsv1.CustomResourceDefinition, error) {
 	crds, err := read[apiextensionsv1.CustomResourceDefinition](paths, mustExist, "CustomResourceDefinition", "")
 	if err != nil {
@@ -27,7 +27,7 @@ func CRDs(paths []string, mustExist bool) ([]*apiextensionsv1.CustomResourceDefi
 	})), nil
 }
 
-// LastOfEachName drops the CRDs that a later one replaces. It never returns nil.
+// LastOfEachName returns crds with only the last CRD of each name. It never returns nil.
 func LastOfEachName(crds []*apiextensionsv1.CustomResourceDefinition) []*apiextensionsv1.CustomResourceDefinition {
 	kept := []*apiextensionsv1.CustomResourceDefinition{}
 	for _, crd := range crds {
@@ -77,7 +77,7 @@ func read[T installable](paths []string, mustExist bool, kind, apiVersion string
 			return nil
 		})
 	}
-	_ = group.Wait() // The errors are in errs, where the first is the same on every run.
+	_ = group.Wait() // The errors are in errs, in file order, so every run reports the same one.
 	return slices.Concat(decoded...), cmp.Or(errs...)
 }
 

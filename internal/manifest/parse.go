@@ -22,8 +22,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// MaxSize is the size that a file may have once its aliases are expanded. A file
-// that is larger by itself may grow by that much.
+// MaxSize is the size that a file may have once its YAML aliases are expanded. If the file is
+// already larger than that, its aliases may add up to MaxSize bytes.
 const MaxSize = 32 << 20
 
 // maxDepth bounds lists within lists, because each level is parsed again.
@@ -38,7 +38,7 @@ type Object struct {
 	Text []byte
 }
 
-// Blame returns err with the object's origin.
+// Blame returns err prefixed with the object's origin.
 func (o Object) Blame(err error) error {
 	hint := ""
 	if bytes.Contains(o.Text, []byte("{{")) {
@@ -47,8 +47,9 @@ func (o Object) Blame(err error) error {
 	return fmt.Errorf("%s: %w%s", o.Origin, printable.Error(err), hint)
 }
 
-// Parse returns the objects of a file, of every kind. It opens the lists that may
-// hold one of the wanted kinds, and fails where one of those would be lost.
+// Parse returns the objects in a file, of every kind. A list that may hold one of the wanted kinds
+// is replaced by its items. Parse fails if an object of a wanted kind would otherwise be lost, as
+// when a "---" is missing.
 func Parse(name string, content []byte, wanted ...string) ([]Object, error) {
 	name = printable.Name(name)
 	content, _, err := transform.Bytes(unicode.BOMOverride(transform.Nop), content)
@@ -71,7 +72,8 @@ func Parse(name string, content []byte, wanted ...string) ([]Object, error) {
 	return p.objects, nil
 }
 
-// split returns the values of a JSON stream, or else the YAML documents, and the error that ended them.
+// split splits content into JSON values, or else into YAML documents. It also returns the error
+// that ended the reading, which is io.EOF if all went well.
 func split(content []byte) ([][]byte, error) {
 	stream := json.NewDecoder(bytes.NewReader(content))
 	values, err := readAll(func() ([]byte, error) {
@@ -82,7 +84,7 @@ func split(content []byte) ([][]byte, error) {
 	if errors.Is(err, io.EOF) {
 		return values, err
 	}
-	// YAML takes a lone CR for a line break, but the splitter of documents does not.
+	// YAML treats a lone CR as a line break, but Kubernetes' document splitter does not.
 	text := strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(content))
 	return readAll(utilyaml.NewYAMLReader(bufio.NewReader(strings.NewReader(text))).Read)
 }
@@ -104,8 +106,8 @@ type parser struct {
 	objects []Object
 }
 
-// add adds an object, or the items of a list. The object has the type of its list's
-// items, if any, which they need not repeat.
+// add adds an object, or the items of a list. An item arrives with the type that its list implies,
+// if any, so its own text may leave the type out.
 func (p *parser) add(o Object, depth int) error {
 	root, err := p.tree(o.Text)
 	var list struct{ Items []json.RawMessage }
@@ -155,7 +157,7 @@ func (p *parser) tree(text []byte) (*yamlnode.Node, error) {
 	} else if err != nil {
 		return nil, err
 	}
-	// Kubernetes' YAML library would drop whatever follows, without a word.
+	// Kubernetes' YAML library would silently drop whatever follows the first document.
 	if err := decoder.Decode(&yamlnode.Node{}); !errors.Is(err, io.EOF) {
 		return nil, errNoSeparator
 	}
@@ -165,13 +167,14 @@ func (p *parser) tree(text []byte) (*yamlnode.Node, error) {
 	return document.Content[0], nil
 }
 
-// measure returns a node's expanded size, and takes that of each alias from p.room.
+// measure returns a node's size with its aliases expanded, and subtracts the size of
+// each alias from p.room.
 func (p *parser) measure(node *yamlnode.Node, anchors map[*yamlnode.Node]int) int {
 	if p.room < 0 {
 		return 0
 	}
 	if node.Alias != nil {
-		// An anchor that has no size yet contains itself.
+		// If the anchor has no size yet, this alias is inside it, and would expand for ever.
 		size := cmp.Or(anchors[node.Alias], MaxSize+1)
 		p.room -= size
 		return size
@@ -186,7 +189,8 @@ func (p *parser) measure(node *yamlnode.Node, anchors map[*yamlnode.Node]int) in
 	return size
 }
 
-// typeOf lets the last of a repeated key count, as kubectl does, unless that loses a wanted object.
+// typeOf returns an object's apiVersion and kind. If a key is repeated, the last value wins, as in
+// kubectl. But if that would lose an object of a wanted kind, typeOf fails.
 func (p *parser) typeOf(mapping *yamlnode.Node, o Object) (metav1.TypeMeta, error) {
 	header, count, kinds := o.TypeMeta, map[string]int{}, sets.New[string]()
 	for pair := range slices.Chunk(mapping.Content, 2) {

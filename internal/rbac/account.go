@@ -19,7 +19,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// tokenLifetime is that of envtest's own certificates.
+// tokenLifetime matches the lifetime of envtest's own certificates.
 const tokenLifetime = 7 * 24 * time.Hour
 
 // A Request asks for a config that acts as a service account.

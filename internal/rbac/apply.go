@@ -25,8 +25,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// settle fills in the namespace where kustomize or helm would have, and drops
-// what an export from another cluster carries.
+// settle prepares an object to be applied. It fills in the namespace where kustomize or helm would
+// have, and clears the metadata that an object exported from another cluster carries.
 func (m resource) settle(namespace string) {
 	switch m.object.(type) {
 	case *corev1.ServiceAccount, *rbacv1.Role, *rbacv1.RoleBinding:
@@ -35,7 +35,7 @@ func (m resource) settle(namespace string) {
 		m.object.SetNamespace("")
 	}
 	if account, ok := m.object.(*corev1.ServiceAccount); ok {
-		// An apply refuses a repeated entry, though a create does not.
+		// Server-side apply refuses a duplicate entry, though a create does not.
 		listed := sets.New[string]()
 		account.Secrets = slices.DeleteFunc(account.Secrets, func(secret corev1.ObjectReference) bool {
 			defer listed.Insert(secret.Name)
@@ -54,7 +54,7 @@ func (m resource) settle(namespace string) {
 	m.object.SetOwnerReferences(nil)
 }
 
-// binding returns one with no subjects for any other kind.
+// binding returns the resource as a binding. For any other kind, the result has no subjects.
 func (m resource) binding() binding {
 	switch o := m.object.(type) {
 	case *rbacv1.RoleBinding:
@@ -66,7 +66,8 @@ func (m resource) binding() binding {
 	}
 }
 
-// check finds what would fail, or grant nothing, before anything is applied.
+// check returns an error if a manifest would fail to apply, or if the manifests would grant the
+// account nothing. It runs before anything is applied.
 func (r Request) check(ctx context.Context, manifests []resource) error {
 	others, bound := sets.New[string](), false
 	for _, m := range manifests {
@@ -133,7 +134,8 @@ func (r Request) patch(ctx context.Context, object client.Object, dryRun []strin
 	return err
 }
 
-// changesRole reports the one change to a binding that takes replacing it.
+// changesRole reports whether err refuses a change to a binding's roleRef. That field is immutable,
+// so the binding has to be deleted and created again.
 func changesRole(err error) bool {
 	var status apierrors.APIStatus
 	if !apierrors.IsInvalid(err) || !errors.As(err, &status) || status.Status().Details == nil {
@@ -150,7 +152,7 @@ func (r Request) dryRun(ctx context.Context, m resource) error {
 	}
 	err := r.patch(ctx, m.object, []string{metav1.DryRunAll})
 	if apierrors.IsNotFound(err) && namespace != "" {
-		// Its namespace is yet to be made, and any other will do for validation.
+		// The object's namespace does not exist yet, and any other will do for validation.
 		m.object.SetNamespace(metav1.NamespaceDefault)
 		defer m.object.SetNamespace(namespace)
 		err = r.patch(ctx, m.object, []string{metav1.DryRunAll})

@@ -18,8 +18,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// extraRulesPatience is how long rules that no role grants are taken for
-// revoked ones that linger. After that they are another authorizer's.
+// extraRulesPatience is how long to wait for the authorizer to drop rules that no role grants, in
+// case they were just revoked. After that, they are assumed to come from another authorizer.
 const extraRulesPatience = time.Second
 
 // A binding is a RoleBinding, or with no namespace a ClusterRoleBinding.
@@ -42,13 +42,14 @@ func (b binding) binds(account types.NamespacedName) bool {
 	})
 }
 
-// Aggregated reports whether a role has every rule that it selects from the others.
+// Aggregated reports whether a role already has every rule of the roles that its
+// aggregation rule selects.
 func Aggregated(role rbacv1.ClusterRole, all []rbacv1.ClusterRole) bool {
 	return ruleKeys(role.Rules).IsSuperset(ruleKeys(eventualRules(role, all, sets.New[string]())))
 }
 
-// eventualRules returns a role's rules as they will be once it is aggregated, and
-// so are the roles that it selects.
+// eventualRules returns the rules that a role will have once it, and the roles that it selects,
+// have been aggregated.
 func eventualRules(role rbacv1.ClusterRole, all []rbacv1.ClusterRole, visited sets.Set[string]) []rbacv1.PolicyRule {
 	if visited.Insert(role.Name); role.AggregationRule == nil {
 		return role.Rules
@@ -66,13 +67,13 @@ func eventualRules(role rbacv1.ClusterRole, all []rbacv1.ClusterRole, visited se
 		}
 	}
 	if len(rules) == 0 {
-		return role.Rules // The controller leaves them in place.
+		return role.Rules // The aggregation controller then leaves the role's rules in place.
 	}
 	return rules
 }
 
-// awaitGrants waits until the authorizer, whose cache trails the stored roles,
-// gives the account exactly what they do.
+// awaitGrants waits until the authorizer gives the account exactly what the stored roles grant. The
+// authorizer reads from a cache, which lags behind them.
 func (r Request) awaitGrants(ctx context.Context, asAccount *kube.Client) error {
 	began := time.Now()
 	pending := "the grants"

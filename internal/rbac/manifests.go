@@ -95,7 +95,7 @@ func newObject(kind string) client.Object {
 	}
 }
 
-// decode returns nil for an object that is no account, role or binding.
+// decode decodes an account, role or binding. It returns nil for any other object.
 func decode(o manifest.Object) (client.Object, error) {
 	object, want := newObject(o.Kind), rbacv1.SchemeGroupVersion.String()
 	if o.Kind == "ServiceAccount" {
