@@ -1,5 +1,6 @@
-// Package config turns fields, flags and variables into one value. It is read once
-// for each start and passed by value, so nothing below can change it.
+// Package config combines struct fields, command-line flags and environment variables into one
+// Config. That is read once for each start and passed by value, so the packages that receive
+// it cannot change it.
 package config
 
 import (
@@ -23,21 +24,24 @@ import (
 type Host int
 
 const (
-	// Own is a cluster that kcmenv runs whole.
+	// Own is a cluster that kcmenv starts and runs entirely.
 	Own Host = iota
 	// Existing is somebody else's cluster, with controllers of its own.
 	Existing
 	// Alone is somebody else's API server, beside which kcmenv runs the controllers.
 	Alone
-	// Injected is an API server that kcmenv runs for another launcher, which also has its etcd.
+	// Injected is an API server that kcmenv runs for a launcher, which is another tool that starts
+	// a control plane, such as plain envtest. The launcher runs etcd itself.
 	Injected
-	// Visited is a cluster that the shell asks about. Nothing is installed there.
+	// Visited is a running cluster that the kcmenv command only inspects.
+	// Nothing is installed there.
 	Visited
 )
 
 // Fields are the settings of an Environment, of a ControllerManager by itself, or of the command.
 type Fields struct {
-	// Host is what the caller is. UseExistingCluster may turn Own or Alone into Existing.
+	// Host is the kind of cluster that the caller asks for. UseExistingCluster may turn Own or
+	// Alone into Existing.
 	Host                      Host
 	UseExistingCluster        *bool
 	StartTimeout, StopTimeout time.Duration
@@ -47,7 +51,7 @@ type Fields struct {
 	Nodes                                    int
 
 	Binaries binaries.Request
-	// DefaultIndexURL is the public variable, which a suite may have assigned to.
+	// DefaultIndexURL is the value of the public package variable, which a suite may have changed.
 	DefaultIndexURL string
 	Manager         Manager
 	Extras
@@ -60,30 +64,34 @@ type Manager struct {
 	Out, Err    io.Writer
 }
 
-// Extras are what a Fleet or the command sets, and an Environment has no field for.
+// Extras are the settings that a Fleet or the command makes, and that an
+// Environment has no field for.
 type Extras struct {
 	// KubeContext is the context of an existing cluster, or "" for the current one.
 	KubeContext string
 	// Artifacts is where Stop exports the logs. ARTIFACTS overrides it.
 	Artifacts string
-	// Verb is the command's verb that starts the cluster. Only then may other processes attach to it.
+	// Verb is the subcommand of kcmenv that starts the cluster, if any. Other processes may attach
+	// to the cluster only if it is set.
 	Verb string
-	// Logger replaces controller-runtime's, and Listener is told of what is recorded.
+	// Logger replaces controller-runtime's logger. Listener is told of what is added
+	// to the deletion log.
 	Logger   *logging.Logger
 	Listener audit.Listener
 }
 
-// A Config is Fields with the variables laid over them.
+// A Config is Fields combined with the environment variables.
 type Config struct {
 	Fields
 	Variables
-	// Lists choose the controllers, each on top of the one before.
+	// Lists choose the controllers. Each list is applied on top of the one before.
 	Lists []controllers.List
-	// KeepCluster lets a stand-in outlive its launcher.
+	// KeepCluster lets a stand-in (see package standin) keep running after its launcher has ended.
 	KeepCluster bool
 }
 
-// Read reads the variables, with envtest's precedence for its own.
+// Read combines fields with the environment variables. For envtest's own variables, the precedence
+// is the same as in envtest.
 func Read(fields Fields) (Config, error) {
 	v := ReadVariables()
 	c := Config{Fields: fields, Variables: v}

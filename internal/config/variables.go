@@ -34,7 +34,8 @@ func ReadVariables() Variables {
 // Getenv returns a variable's value, or "".
 func (v Variables) Getenv(name string) string { return v.values[name] }
 
-// UsesExisting settles the UseExistingCluster field as envtest does.
+// UsesExisting reports whether to use an existing cluster. As in envtest, the UseExistingCluster
+// field overrides USE_EXISTING_CLUSTER.
 func (v Variables) UsesExisting(field *bool) bool {
 	return ptr.Deref(field, strings.EqualFold(v.Getenv("USE_EXISTING_CLUSTER"), "true"))
 }
@@ -44,7 +45,8 @@ func (v Variables) ControllerList() controllers.List {
 	return controllers.List{Origin: "KCM_CONTROLLERS", Text: v.Getenv("KCM_CONTROLLERS")}
 }
 
-// NodeCount lets KCM_NODES override the number that a field or a flag gives.
+// NodeCount returns the number of nodes to simulate: KCM_NODES if it is set, or else count. origin
+// names the field or flag that count came from, for errors.
 func (v Variables) NodeCount(origin string, count int) (int, error) {
 	if text := strings.TrimSpace(v.Getenv("KCM_NODES")); text != "" {
 		var err error
@@ -59,7 +61,7 @@ func (v Variables) NodeCount(origin string, count int) (int, error) {
 	return count, nil
 }
 
-// boolean lets the variable override the field.
+// boolean returns the named variable's value if it is set, or else field.
 func (v Variables) boolean(name string, field bool) (bool, error) {
 	text := strings.TrimSpace(v.Getenv(name))
 	if text == "" {
@@ -72,7 +74,8 @@ func (v Variables) boolean(name string, field bool) (bool, error) {
 	return value, nil
 }
 
-// timeout lets the field override the variable, and defaults as envtest does.
+// timeout returns field if it is set, or else the named variable's value, or
+// else envtest's default.
 func (v Variables) timeout(name string, field time.Duration) (time.Duration, error) {
 	text := v.Getenv(name)
 	if field != 0 {

@@ -1,10 +1,11 @@
-// Package cure holds the advice that names a Go field or method. The command's
-// user has neither, so each piece has a second wording with flags and variables.
+// Package cure holds the "cures": the pieces of advice in error messages that name a Go field or
+// method. A user of the kcmenv command has neither, so each piece has a second wording in terms of
+// flags and variables.
 package cure
 
 import "strings"
 
-// The advice, as a Go test is given it.
+// The advice, as worded for a Go test.
 const (
 	AddNodes       = "set Nodes or KCM_NODES"
 	FinishPods     = "set FinishPodDeletion"
@@ -47,5 +48,5 @@ var shellWording = strings.NewReplacer(
 	WaitForChildren, "delete the owner, and wait until they are gone",
 )
 
-// ForShell rewords all the advice in a text.
+// ForShell replaces each piece of advice in text with its wording for the command's users.
 func ForShell(text string) string { return shellWording.Replace(text) }

@@ -1,6 +1,6 @@
-// Package ledger takes back what kcmenv writes into its caller's structs. Those
-// are envtest's API, so writing cannot be avoided: flags go in through them, and
-// callers read ports and certificates out of them.
+// Package ledger undoes what kcmenv writes into its caller's structs. Those structs are envtest's
+// API, so the writes cannot be avoided: flags go in through them, and callers read ports and
+// certificates out of them.
 package ledger
 
 import (
@@ -8,12 +8,13 @@ import (
 	"slices"
 )
 
-// A Ledger remembers values, so that later changes to them can be taken back. The zero value is empty.
+// A Ledger remembers the original values of fields, so that kcmenv's changes to them can be undone.
+// The zero value is empty.
 type Ledger struct{ entries []entry }
 
 type entry struct{ seal, revert func() }
 
-// Track remembers a value that is reached through functions, such as a flag.
+// Track remembers a value that is read and written through functions, such as a flag.
 func Track[T any](l *Ledger, get func() T, set func(T)) {
 	before := get()
 	var after *T
@@ -57,7 +58,8 @@ func (l *Ledger) Revert() {
 	l.entries = nil
 }
 
-// same compares pointers by identity, because an equal copy can only be the caller's.
+// same reports whether two values are equal. It compares pointers by identity, because a pointer to
+// an equal copy can only have been set by the caller.
 func same[T any](a, b T) bool {
 	if x, y := reflect.ValueOf(a), reflect.ValueOf(b); x.Kind() == reflect.Pointer {
 		return x.Equal(y)

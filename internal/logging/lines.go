@@ -26,7 +26,8 @@ func (LineSink) Init(logr.RuntimeInfo) {}
 // Enabled implements logr.LogSink.
 func (s LineSink) Enabled(int) bool { return s.Verbose }
 
-// Info implements logr.LogSink. An object and a reason read well without their keys.
+// Info implements logr.LogSink. It omits the keys "object" and "reason", whose values
+// read well without them.
 func (s LineSink) Info(_ int, message string, keysAndValues ...any) {
 	for i := 0; i+1 < len(keysAndValues); i += 2 {
 		if key := keysAndValues[i]; key == "object" || key == "reason" {

@@ -12,12 +12,13 @@ import (
 	logf "sigs.k8s.io/controller-runtime/pkg/log"
 )
 
-// A Logger survives a logger that panics. One that belongs to a test does so
-// once that test has ended, and plain envtest would not have written to it.
+// A Logger wraps a logr.Logger, and recovers if that panics. A logger that belongs to a test panics
+// once the test has ended. Plain envtest would not have written to it then, so kcmenv's messages
+// must not fail the suite.
 type Logger struct {
 	to     logr.Logger
 	stderr io.Writer
-	// oneDestination is set if both of those show in the same place.
+	// oneDestination is set if to and stderr write to the same place.
 	oneDestination bool
 	broken         sync.Once
 	warned         sync.Map
@@ -40,7 +41,7 @@ func To(logger logr.Logger, stderr io.Writer) *Logger { return &Logger{to: logge
 // Stderr returns where messages for a person go.
 func (l *Logger) Stderr() io.Writer { return l.stderr }
 
-// Info logs a message. The details are keys and values in turn.
+// Info logs a message. The details are alternating keys and values.
 func (l *Logger) Info(message string, details ...string) {
 	defer l.survive()
 	keysAndValues := make([]any, len(details))
@@ -50,7 +51,7 @@ func (l *Logger) Info(message string, details ...string) {
 	l.to.Info(message, keysAndValues...)
 }
 
-// Error logs a failure, and keeps it for the report of a test that then fails.
+// Error logs a failure, and keeps it so that it can be reported if a test then fails.
 func (l *Logger) Error(err error, message string) {
 	l.mu.Lock()
 	l.errors = append(l.errors, loggedError{err: fmt.Errorf("%s: %w", message, err), at: time.Now()})
@@ -71,7 +72,8 @@ func (l *Logger) ErrorsSince(since time.Time) (errs []error) {
 	return errs
 }
 
-// Warn also writes to standard error, because many suites set no logger. It gives each message once.
+// Warn logs a message and also writes it to standard error, because many suites set no logger. A
+// repeated message is dropped.
 func (l *Logger) Warn(reason error, message string) {
 	if _, repeated := l.warned.LoadOrStore(message, true); repeated {
 		return

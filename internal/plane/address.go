@@ -28,7 +28,7 @@ type addresses struct {
 func addressesOf(env envtest.Environment) addresses {
 	a := addresses{webhookHost: env.WebhookInstallOptions.LocalServingHost, webhookPort: env.WebhookInstallOptions.LocalServingPort}
 	if server := env.ControlPlane.APIServer; server != nil {
-		a.serverPort, _ = strconv.Atoi(server.Port) // Zero means any.
+		a.serverPort, _ = strconv.Atoi(server.Port) // On failure it is zero, which means any port.
 	}
 	if etcd := env.ControlPlane.Etcd; etcd != nil {
 		a.etcd = etcd.URL
@@ -42,17 +42,18 @@ func (p *Plane) watchAddresses(l *ledger.Ledger) {
 	ledger.Watch(l, &p.etcd().URL)
 }
 
-// settleAddresses gives envtest both an address and a port, however the caller gave
-// either. With only one, envtest would discard it.
+// settleAddresses gives envtest both an address and a port for the API server, if the caller gave
+// either, in a field or a flag. envtest would discard one without the other.
 //
-// A port of the previous run is kept if it is free. A caller who assigned it again
-// cannot be told from one who left the field alone, and the latter loses nothing.
+// A port from the previous run is reused if it is free. A caller who assigned that port again
+// cannot be told from one who left the field alone, and reusing it does the latter no harm.
 func (p *Plane) settleAddresses() error {
 	server, given := p.server(), p.serverFlags()
 	if last := p.previous.etcd; p.etcd().URL == nil && last != nil && isFree(last.Host) {
 		p.etcd().URL = last
 	}
-	// A template that is not rendered yet parses as neither.
+	// A flag may hold a template that envtest has not rendered yet. That parses as neither an
+	// address nor a port, and is ignored.
 	if ip := net.ParseIP(given.Value("bind-address")); ip != nil && !ip.IsUnspecified() && server.Address == "" {
 		server.Address = ip.String()
 	}
@@ -96,8 +97,9 @@ func tryListening(hostPort string) (port int, err error) {
 	return listener.Addr().(*net.TCPAddr).Port, listener.Close()
 }
 
-// advertising returns flags only where the API server would exit: when it finds
-// no address to advertise, or none in the family of its Service range.
+// advertising returns the flags that give the API server an address to advertise. It returns them
+// only if the server would otherwise exit, because it finds no such address, or none in the IP
+// family of its Service range.
 func advertising(given flags.Given, defaultBind string) map[string]string {
 	if given.Decided("advertise-address") {
 		return nil

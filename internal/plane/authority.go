@@ -16,8 +16,9 @@ import (
 
 const clientCAFlag = "client-ca-file"
 
-// An authority is a CA of ours for client certificates. A launcher's own CA cannot
-// serve, because its key is never written out, so the API server is made to trust both.
+// An authority is kcmenv's own CA for client certificates. The CA of whatever launches
+// the API server cannot be used, because its key is never written out. So the API server
+// is made to trust both.
 type authority struct {
 	cert              *x509.Certificate
 	key               *ecdsa.PrivateKey
@@ -39,7 +40,7 @@ func newAuthority(dir string) (*authority, error) {
 	return a, errors.Join(err, writeCertificates(a.certFile, a.cert), os.WriteFile(a.keyFile, encodedKey, 0o600))
 }
 
-// writeBundle writes this CA together with those of another file, which may be "".
+// writeBundle writes bundleFile, with this CA and those in theirFile, which may be "".
 func (a *authority) writeBundle(theirFile string) (err error) {
 	var theirs []*x509.Certificate
 	if theirFile != "" {

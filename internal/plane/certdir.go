@@ -13,8 +13,8 @@ func (p *Plane) servingCertificate() string {
 	return filepath.Join(p.server().CertDir, "apiserver.crt")
 }
 
-// trustExistingCertificate serves a CertDir that an earlier run filled. envtest
-// keeps the certificate but not its CA, and would panic for want of one.
+// trustExistingCertificate handles a CertDir that an earlier run filled, by trusting the serving
+// certificate itself. envtest keeps that certificate but not its CA, and would panic without one.
 func (p *Plane) trustExistingCertificate() error {
 	certificate, err := os.ReadFile(p.servingCertificate())
 	if errors.Is(err, os.ErrNotExist) {
@@ -29,7 +29,8 @@ func (p *Plane) trustExistingCertificate() error {
 	return err
 }
 
-// checkExistingCertificate refuses one that an earlier run made for another address.
+// checkExistingCertificate returns an error if CertDir has a serving certificate that an earlier
+// run made for another address.
 func (p *Plane) checkExistingCertificate() error {
 	certificates, _ := certutil.CertsFromFile(p.servingCertificate()) // There is usually none.
 	if len(certificates) == 0 || p.server().Address == "" || p.serverFlags().Decided("tls-cert-file") {

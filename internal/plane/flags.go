@@ -24,7 +24,8 @@ func watchFlags(l *ledger.Ledger, args *envtest.Arguments, names ...string) {
 	}
 }
 
-// watchLegacyArgs covers the deprecated Args, which envtest moves into Configure, rendered for one launch.
+// watchLegacyArgs adds the deprecated Args fields, and the flags that they set, to a ledger.
+// envtest moves those flags into Configure, with their templates rendered for one launch only.
 func (p *Plane) watchLegacyArgs(l *ledger.Ledger) {
 	ledger.Watch(l, &p.server().Args, &p.etcd().Args)
 	for _, given := range []flags.Given{p.serverFlags(), p.etcdFlags()} {
@@ -32,7 +33,7 @@ func (p *Plane) watchLegacyArgs(l *ledger.Ledger) {
 	}
 }
 
-// supply sets flags until Stop.
+// supply sets flags, which Stop restores.
 func (p *Plane) supply(args *envtest.Arguments, values map[string]string) {
 	for name, value := range values {
 		watchFlags(&p.lent, args, name)

@@ -21,7 +21,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// crdPoll replaces envtest's 100 ms on a cluster of ours, most of which would be spent idle.
+// crdPoll is how often to check that new CRDs are served, on a cluster that kcmenv started. Most of
+// envtest's default of 100 ms would be spent idle.
 const crdPoll = 10 * time.Millisecond
 
 // ReadManifests gathers what Install will install. It comes before any process
@@ -32,7 +33,8 @@ func (p *Plane) ReadManifests() (err error) {
 	if slices.Contains(given, nil) || slices.Contains(hooks.MutatingWebhooks, nil) || slices.Contains(hooks.ValidatingWebhooks, nil) {
 		return errors.New("one of the CRDs or webhook configurations to install is nil; remove it")
 	}
-	// A caller who reuses installed objects, here or in another Environment, has kept their old UIDs.
+	// Clear UIDs and resource versions. The caller may be reusing objects that were installed
+	// before, by this Environment or another, and they still have their old ones.
 	crds.CRDs = manifest.LastOfEachName(given)
 	for i, crd := range crds.CRDs {
 		crds.CRDs[i] = crd.DeepCopy()
@@ -60,12 +62,12 @@ func (p *Plane) ReadManifests() (err error) {
 	return err
 }
 
-// Install installs the CRDs and the webhooks, in the steps of envtest's Start.
+// Install installs the CRDs and the webhooks, in the same steps as envtest's Start.
 func (p *Plane) Install(ctx context.Context, guard *process.Guard) (err error) {
 	env, hooks, admin := &p.env, &p.env.WebhookInstallOptions, obeying(ctx, p.env.Config)
 	env.Scheme = cmp.Or(env.Scheme, scheme.Scheme)
 	p.keepWebhookAddress()
-	// The files have been read, so envtest is not shown their paths.
+	// ReadManifests has read the files already, so hide their paths from envtest.
 	paths := hooks.Paths
 	hooks.Paths, hooks.LocalServingCertDir = nil, ""
 	err = hooks.PrepWithoutInstalling()
@@ -96,10 +98,11 @@ func (p *Plane) Install(ctx context.Context, guard *process.Guard) (err error) {
 	return nil
 }
 
-// obeying returns a config whose requests end with ctx, since envtest's functions take none.
+// obeying returns a config whose requests end with ctx, since envtest's functions take no context.
 func obeying(ctx context.Context, config *rest.Config) *rest.Config {
 	config = rest.CopyConfig(config)
-	// envtest's wait for CRDs ignores failed requests, but not an unusable config.
+	// envtest's wait for CRDs ignores failed requests, but gives up on an unusable config. So the
+	// config is spoiled once ctx has ended.
 	spoil := sync.OnceFunc(func() { config.Host = "https://cancelled start" })
 	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
 		return kube.RoundTripperFunc(func(request *http.Request) (*http.Response, error) {

@@ -11,7 +11,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// SetCleanUp takes the present value of CleanUpAfterUse, which is the one that counts in envtest.
+// SetCleanUp updates CleanUpAfterUse. The caller may change that field after Start, and envtest
+// goes by its value at Stop.
 func (p *Plane) SetCleanUp(cleanUp bool) { p.env.CRDInstallOptions.CleanUpAfterUse = cleanUp }
 
 // Uninstall removes the CRDs that Install was given, if CleanUpAfterUse asks for that.
@@ -22,7 +23,7 @@ func (p *Plane) Uninstall() error {
 	return envtest.UninstallCRDs(p.env.Config, envtest.CRDInstallOptions{CRDs: p.installed})
 }
 
-// Webhooks returns those that Install has put into the cluster, or has tried to.
+// Webhooks returns the webhooks that Install has put into the cluster, or has tried to.
 func (p *Plane) Webhooks() cleanup.Webhooks {
 	hooks := p.env.WebhookInstallOptions
 	installed := cleanup.Webhooks{CA: hooks.LocalServingCAData}
@@ -40,7 +41,8 @@ func (p *Plane) Webhooks() cleanup.Webhooks {
 	return installed
 }
 
-// Reinstall puts the CRDs that Install was given back as they were, whether they have been changed or deleted.
+// Reinstall puts the CRDs that Install was given back as they were, whether they have
+// been changed or deleted.
 func (p *Plane) Reinstall(ctx context.Context) error {
 	options := envtest.CRDInstallOptions{PollInterval: crdPoll}
 	for _, crd := range p.installed {

@@ -22,15 +22,17 @@ import (
 )
 
 const (
-	// flushPatience is how long an API server may take to write out the launcher's buffered audit events.
+	// flushPatience is how long a stopping API server may take to write out buffered audit events,
+	// if the launcher's flags make it buffer them.
 	flushPatience = 5 * time.Second
-	// answerPatience is long, because the API server accepts connections well before it answers them.
+	// answerPatience is how long one request to a starting API server may take. It is long, because
+	// the server accepts connections well before it answers them.
 	answerPatience = 5 * time.Second
 )
 
-// A Launched is an API server that kcmenv runs from another launcher's command line.
+// A Launched is an API server that kcmenv runs with the command line that a launcher gave.
 type Launched struct {
-	// Audit is nil unless the audit log is ours. The caller must close it.
+	// Audit is nil unless kcmenv configured the audit log. The caller must close it.
 	Audit *audit.Log
 
 	given                     flags.Given
@@ -43,7 +45,7 @@ type Launched struct {
 	death error
 }
 
-// Launch runs the API server with the launcher's flags and ours, and returns at once.
+// Launch starts the API server with the launcher's flags and kcmenv's, and returns at once.
 func Launch(o Options, args []string) (l *Launched, err error) {
 	l = &Launched{given: flags.FromCommandLine(args), nodes: o.Config.HasNodes(), ended: make(chan struct{})}
 	if l.ca, err = newAuthority(o.Guard.Dir()); err != nil {
@@ -61,7 +63,8 @@ func Launch(o Options, args []string) (l *Launched, err error) {
 	leaving := flags.LeaveEstablishing(l.given, o.Version.Minor)
 	l.leavesEstablishing = len(leaving) > 0
 	maps.Copy(added, leaving)
-	// As in the library, the server is killed outright, which open watches cannot hold up.
+	// As in Plane.Stop, the server is normally killed outright, so that open watches cannot delay
+	// it. It gets time to stop only if it has audit events to write out.
 	var patience time.Duration
 	if flags.BuffersAudit(l.given) {
 		patience = flushPatience
@@ -90,10 +93,10 @@ func Launch(o Options, args []string) (l *Launched, err error) {
 // Port returns the port that the server listens on.
 func (l *Launched) Port() string { return cmp.Or(l.given.Value("secure-port"), "6443") }
 
-// Ended is closed once the process has gone.
+// Ended returns a channel that is closed once the process has ended.
 func (l *Launched) Ended() <-chan struct{} { return l.ended }
 
-// Stop ends the process, and reports if it had died.
+// Stop ends the process. It returns an error if the process had died by itself.
 func (l *Launched) Stop() error {
 	l.stop()
 	<-l.ended
@@ -114,7 +117,8 @@ func (l *Launched) AwaitServing(ctx context.Context) (Server, error) {
 	return s, nil
 }
 
-// connect reads the serving certificate afresh, because a server that was given none writes its own.
+// connect fills in the users of s, and checks that the server answers. It reads the serving
+// certificate on each call, because a server that was given none writes its own as it starts.
 func (l *Launched) connect(ctx context.Context, s *Server) error {
 	base, err := l.anonymousConfig()
 	if err != nil {
@@ -139,7 +143,8 @@ func (l *Launched) connect(ctx context.Context, s *Server) error {
 	return err
 }
 
-// anonymousConfig trusts the serving certificate itself, since launchers do not write out its CA.
+// anonymousConfig returns a config with no credentials. It trusts the serving certificate itself,
+// because launchers do not write out that certificate's CA.
 func (l *Launched) anonymousConfig() (*rest.Config, error) {
 	path := cmp.Or(l.given.Value("tls-cert-file"), filepath.Join(cmp.Or(l.given.Value("cert-dir"), "/var/run/kubernetes"), "apiserver.crt"))
 	certificates, err := certutil.CertsFromFile(path)

@@ -1,6 +1,9 @@
-// Package plane runs etcd and the API server, through envtest or from another launcher's
-// command line, or attaches to one that is already there. It installs CRDs and webhooks.
-// It alone changes envtest's structs.
+// Package plane runs the control plane, which here is etcd and the API server, and installs CRDs
+// and webhooks. It is the only package that changes envtest's structs.
+//
+// It can start both processes through envtest, attach to an API server that is already running,
+// or run just the API server for a "launcher": another tool, such as plain envtest, that
+// supplies the command line.
 package plane
 
 import (
@@ -19,13 +22,15 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/ledger"
 )
 
-// A Plane is one run of an Environment's envtest fields. It fills them in as envtest does.
+// A Plane is the control plane of one run of an Environment, from Start to Stop. It holds the
+// Environment's envtest fields, and fills them in as envtest does.
 type Plane struct {
 	env envtest.Environment
-	// filled has what callers read back, even after Stop. Left in place, its paths,
-	// certificates and resource versions would spoil the next run, which takes them back.
+	// filled tracks the fields that callers read back, even after Stop. The next run reverts them,
+	// because their paths, certificates and resource versions would spoil it.
 	filled ledger.Ledger
-	// lent has what only makes sense during this run, such as its folders. Stop takes it back.
+	// lent tracks the fields that make sense only during this run, such as its
+	// folders. Stop reverts them.
 	lent ledger.Ledger
 	// previous is where the run before this one listened.
 	previous addresses
@@ -34,12 +39,12 @@ type Plane struct {
 	// parts is etcd and the API server, and is empty unless Start has run.
 	parts  []*part
 	signer *signer
-	// adopted is set for an attached cluster of kcmenv's.
+	// adopted is set if the Plane is attached to a cluster that another kcmenv process runs.
 	adopted bool
 }
 
-// New returns a Plane for the caller's fields. If they were used before, previous
-// is the Plane of that run, and what it filled in is taken back.
+// New returns a Plane for the caller's fields. If they were used before, previous is the Plane of
+// that run, and New reverts what it filled in.
 func New(fields envtest.Environment, previous *Plane) *Plane {
 	p := &Plane{env: fields}
 	if previous != nil {
@@ -66,7 +71,8 @@ func New(fields envtest.Environment, previous *Plane) *Plane {
 // Fields returns the caller's fields as they are now.
 func (p *Plane) Fields() envtest.Environment { return p.env }
 
-// Seal ends the start. Whatever changes in the fields after it is the caller's doing, and is kept.
+// Seal marks the end of the start. Any later change to the fields is the caller's,
+// and is not reverted.
 func (p *Plane) Seal() {
 	p.filled.Seal()
 	p.lent.Seal()
@@ -81,18 +87,21 @@ func (p *Plane) Attach(kubeContext string) (_ Server, err error) {
 	}
 	admin, collector := p.env.Config, rest.CopyConfig(p.env.Config)
 	collector.Impersonate = rest.ImpersonationConfig{UserName: kube.CollectorUser}
-	// envtest's own kubeconfig would lack whatever the config keeps in files or gets from a plugin.
+	// envtest's way of writing a kubeconfig would lose whatever the config keeps in files
+	// or gets from a plugin.
 	if len(p.env.KubeConfig) == 0 {
 		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": admin}, "envtest")
 	}
 	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin, Facts: p.facts}, err
 }
 
-// Adopt is for an attached cluster that another kcmenv process hosts. It returns the
-// administrator's config, which now explains failed requests if there is an audit log.
+// Adopt notes that another kcmenv process runs the attached cluster, and returns the
+// administrator's config. If log is not nil, that config logs an explanation when a request fails
+// because of what a controller did.
 func (p *Plane) Adopt(log *audit.Log) *rest.Config {
 	if p.adopted = true; log != nil {
-		// The caller's own config must not keep a wrapper that lasts only until Stop.
+		// Wrap a copy, because the caller's own config must not keep a wrapper that
+		// works only until Stop.
 		p.env.Config = rest.CopyConfig(p.env.Config)
 		p.env.Config.Wrap(log.Explaining)
 	}

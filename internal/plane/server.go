@@ -21,9 +21,10 @@ type Server struct {
 	Collector, Manager *rest.Config
 	// Scheduler is nil unless there are simulated nodes.
 	Scheduler *rest.Config
-	// CollectorUser and ManagerUser are who those act as. They are empty unless the server is ours.
+	// CollectorUser and ManagerUser are the users that Collector and Manager act as. They are empty
+	// unless kcmenv started the server.
 	CollectorUser, ManagerUser kube.Identity
-	// Audit is nil unless the audit log is ours.
+	// Audit is nil unless kcmenv configured the audit log.
 	Audit *audit.Log
 	// LeavesEstablishing is set if the server waits for package establish to establish its CRDs.
 	LeavesEstablishing bool
@@ -31,9 +32,11 @@ type Server struct {
 	Facts func() flags.ServerFacts
 }
 
-// addUsers fills in the users of a server of ours. modes is its --authorization-mode.
+// addUsers fills in the users of a server that kcmenv started. modes holds the values of its
+// --authorization-mode flag.
 func (s *Server) addUsers(modes []string, nodes bool, user func(name string, groups ...string) (*rest.Config, error)) error {
-	// These are the groups of a real cluster, where RBAC grants the collector its role.
+	// The garbage collector gets the groups that it has on a real cluster, where RBAC grants it its
+	// role. Without RBAC, it needs the administrators' group.
 	s.CollectorUser = kube.Identity{UserName: kube.CollectorUser, Groups: kube.ServiceAccountGroups("kube-system")}
 	if !strings.Contains(strings.Join(modes, ","), "RBAC") {
 		s.CollectorUser.Groups = append(s.CollectorUser.Groups, kube.AdminGroup)
@@ -50,10 +53,11 @@ func (s *Server) addUsers(modes []string, nodes bool, user func(name string, gro
 	return cmp.Or(errs[:]...)
 }
 
-// Unrecorded says what is lost when the caller has configured auditing.
+// Unrecorded is the message that says what is lost when the caller has configured auditing.
 const Unrecorded = "the API server's audit flags are set, so the controllers' actions and RBAC denials go unrecorded"
 
-// enableAudit returns our audit log and the flags for it, or neither if the caller has configured auditing.
+// enableAudit returns kcmenv's audit log and the API server's flags for it. It returns neither if
+// the caller has configured auditing.
 func enableAudit(o Options, given flags.Given) (*audit.Log, map[string]string, error) {
 	if given.Decided(flags.AuditFlags()...) {
 		o.Logger.Info(Unrecorded)
@@ -67,7 +71,8 @@ func enableAudit(o Options, given flags.Given) (*audit.Log, map[string]string, e
 	return log, flags.Audit(policy, path), err
 }
 
-// factsOf takes a CA that the server trusts for clients, or nil.
+// factsOf returns what the API server's flags say. ca is a CA that the server trusts for client
+// certificates, or nil.
 func factsOf(given flags.Given, ca *authority) flags.ServerFacts {
 	facts := flags.ServerFacts{
 		FeatureGates:      given.Values("feature-gates"),

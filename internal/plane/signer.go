@@ -6,10 +6,10 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 )
 
-// A signer has envtest's API server trust the CA that csrsigning signs with.
+// A signer makes envtest's API server trust the CA that the csrsigning controller signs with.
 type signer struct {
 	*authority
-	// Authn is the API server's own, for which the signer stands in until it has started.
+	// Authn is the API server's own. The signer takes its place from interpose until Start.
 	envtest.Authn
 	server    *envtest.APIServer
 	theirFile string
@@ -23,7 +23,9 @@ func newSigner(server *envtest.APIServer, dir string) (*signer, error) {
 	return &signer{authority: ca, server: server}, nil
 }
 
-// interpose runs before each launch, when the Authn has named its CA's file but not written it yet.
+// interpose points --client-ca-file at the bundle, and makes the signer the server's Authn. It runs
+// before each launch, when the real Authn has named its CA's file but not yet written it. So the
+// bundle is written later, by Start.
 func (s *signer) interpose() {
 	if file := (flags.Given{Configured: s.server.Configure()}).Value(clientCAFlag); file != s.bundleFile {
 		s.theirFile = file

@@ -24,13 +24,13 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// startAttempts is envtest's number.
+// startAttempts is how many times envtest tries to start the control plane.
 const startAttempts = 5
 
 // Options are what Start needs besides the caller's fields.
 type Options struct {
 	Config config.Config
-	// Paths has each binary by name.
+	// Paths has the path of each binary, by name.
 	Paths map[string]string
 	// Version is the API server's.
 	Version binaries.Version
@@ -85,7 +85,8 @@ func (p *Plane) fill(o Options) {
 	server.Out, server.Err = c.Output(server.Out, server.Err)
 }
 
-// prepare lends the two processes their folders and flags, and has each of their launches guarded.
+// prepare gives the two processes their folders and flags for this run. It also arranges for each
+// launch to be registered with the clean-up process.
 func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 	server, etcd := p.server(), p.etcd()
 	etcdPart := &part{Options: o, owner: reflect.ValueOf(etcd), stop: etcd.Stop, path: &etcd.Path, out: &etcd.Out, err: &etcd.Err}
@@ -103,7 +104,8 @@ func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 	}
 	p.watchLegacyArgs(&p.lent)
 	watchFlags(&p.lent, server.Configure(), clientCAFlag)
-	// envtest lists the flags before the signer sets this one, so it must be there already.
+	// envtest collects the flags' names before the signer sets this one, so the name
+	// must be present already.
 	server.Configure().SetRaw(clientCAFlag, server.Configure().Get(clientCAFlag))
 	p.supply(etcd.Configure(), flags.Etcd(p.etcdFlags()))
 	return errors.Join(
@@ -112,7 +114,7 @@ func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 	)
 }
 
-// lendFolder fills in a folder of ours, unless the caller gave one.
+// lendFolder sets field to a new temporary folder until Stop, unless the caller gave a folder.
 func (p *Plane) lendFolder(field *string, guard *process.Guard, name string) error {
 	if *field != "" {
 		return nil
@@ -122,10 +124,11 @@ func (p *Plane) lendFolder(field *string, guard *process.Guard, name string) err
 	return os.Mkdir(*field, 0o700)
 }
 
-// launch tries as often as envtest, but begins no attempt after twice the time-out.
-// So a process that hangs is tried twice, and not five times.
+// launch starts the control plane. It makes as many attempts as envtest would, but begins none once
+// twice the time-out has passed. So a process that hangs is tried twice, and not five times.
 func (p *Plane) launch(ctx context.Context, o Options) error {
-	// Callers must afterwards find their own writers, and the real binaries, in the fields.
+	// The paths and writers are replaced only for the launch. Afterwards, callers must find their
+	// own writers, and the real binaries, in the fields.
 	var borrowed ledger.Ledger
 	defer borrowed.Revert()
 	for _, part := range p.parts {
@@ -159,14 +162,16 @@ func (p *Plane) launch(ctx context.Context, o Options) error {
 	}
 }
 
-// abandonAttempt ends what still runs, and replaces envtest's error, which calls every failure a time-out.
+// abandonAttempt ends the processes of a failed attempt. It returns a better error than envtest's
+// err, which calls every failure a time-out.
 func (p *Plane) abandonAttempt(err error) error {
 	var death error
 	explained := fmt.Errorf("start the control plane: %w", err)
 	for _, part := range p.parts {
 		for _, l := range part.takeLaunches() {
 			death = cmp.Or(death, l.close())
-			// The API server is launched only once etcd is ready, so the last launch is the one to judge.
+			// The API server is launched only once etcd is ready, so the last launch
+			// is the one to judge.
 			explained = fmt.Errorf("start the control plane: %w", err)
 			if timeout := part.Config.StartTimeout; time.Since(l.began) >= timeout {
 				explained = fmt.Errorf("%s is not ready after %s; %s%s", part.log.Name(), timeout, cure.RaiseTimeout, process.Excerpt(part.log.Text()))

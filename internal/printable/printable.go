@@ -1,5 +1,5 @@
-// Package printable keeps users' text from acting on a terminal, or from passing
-// for a line of kcmenv's own. Some kinds, such as roles, allow almost any name.
+// Package printable escapes users' text, so that it cannot control a terminal or pass for a line of
+// kcmenv's own output. Some kinds, such as roles, allow almost any name.
 package printable
 
 import (

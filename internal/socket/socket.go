@@ -1,4 +1,5 @@
-// Package socket lets kcmenv's processes reach each other through Unix sockets that only their user can open.
+// Package socket lets kcmenv's processes reach each other through Unix sockets that only
+// their user can open.
 package socket
 
 import (
@@ -17,7 +18,7 @@ const fileName = "socket"
 
 func prefix(label string) string { return fmt.Sprintf("kcmenv-%d-%s-", os.Getuid(), label) }
 
-// Listen opens a socket in a new, private folder, which the guard removes.
+// Listen opens a socket in a new, private folder. The Guard removes the folder when it cleans up.
 func Listen(guard *process.Guard, label string) (*net.UnixListener, error) {
 	var errs []error
 	for _, parent := range parents() {
@@ -39,7 +40,8 @@ func Find(label string) (paths []string) {
 			if !strings.HasPrefix(entry.Name(), prefix(label)) {
 				continue
 			}
-			// Anybody can make a folder of that name, but not one that belongs to this user.
+			// Anybody can make a folder with that name, so check that it is
+			// this user's and private.
 			if info, err := entry.Info(); err == nil && info.IsDir() && isPrivate(info) {
 				paths = append(paths, filepath.Join(parent, entry.Name(), fileName))
 			}

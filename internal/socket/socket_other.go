@@ -9,5 +9,5 @@ import (
 
 func parents() []string { return []string{os.TempDir()} }
 
-// isPrivate is always so here, where each user has a temporary folder of their own.
+// isPrivate is always true on these systems, where each user has their own temporary folder.
 func isPrivate(fs.FileInfo) bool { return true }

@@ -8,7 +8,8 @@ import (
 	"syscall"
 )
 
-// parents prefers /tmp, because a shell and an IDE may differ in TMPDIR, and a socket's path must be short.
+// parents returns the folders to put sockets under. It prefers /tmp, because a shell and an IDE may
+// have different values of TMPDIR, and a socket's path must be short.
 func parents() []string { return []string{"/tmp", os.TempDir()} }
 
 func isPrivate(info fs.FileInfo) bool {
