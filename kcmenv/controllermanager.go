@@ -17,38 +17,45 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
-// ControllerManager runs kube-controller-manager, with no port open and no leader
-// election. The zero value works. An [Environment] starts and stops its own; one
-// also runs alone, beside an API server that something else started.
+// ControllerManager runs kube-controller-manager, with no open port and no leader election.
+// The zero value is ready to use.
+//
+// An [Environment] starts and stops its own ControllerManager. You can also use one by
+// itself, with an API server that something else started.
 type ControllerManager struct {
-	// Controllers is the base list, on top of which KCM_CONTROLLERS is applied.
-	// Bare names replace the default of namespace, garbage-collector and
-	// pvc-protection; "+name" adds and "-name" removes. A name may also be
-	// "default", "*", "none", or a preset: "accounts", "storage" or "workloads".
-	// With simulated nodes, the default also has the last two, and the endpoint controllers.
+	// Controllers chooses the controllers to run. The default is namespace,
+	// garbage-collector and pvc-protection. With simulated nodes, the default also includes
+	// the "storage" and "workloads" presets and the endpoint controllers.
+	//
+	// Plain names replace the default, "+name" adds to it, and "-name" removes from it. A
+	// name may also be "default", "*", "none", or one of the presets "accounts", "storage"
+	// and "workloads". KCM_CONTROLLERS is applied on top of this list.
 	Controllers []string
 
-	// Path is the binary. It defaults to TEST_ASSET_KUBE_CONTROLLER_MANAGER, then to
-	// one in the asset folder, and then to a fetched one that matches the API
-	// server. Start fills it in.
+	// Path is the path of the kube-controller-manager binary. It defaults to
+	// TEST_ASSET_KUBE_CONTROLLER_MANAGER, then to the binary in the asset folder, and then
+	// to a downloaded one that matches the API server's version. Start fills it in.
 	Path string
 
-	// Out and Err receive a copy of the output.
+	// Out and Err, if set, receive a copy of kube-controller-manager's standard output and
+	// standard error.
 	Out, Err io.Writer
 
 	args  *Arguments
 	state *managerLifecycle
 }
 
-// managerLifecycle is what a ControllerManager holds.
+// managerLifecycle is a ControllerManager's private state.
 type managerLifecycle struct {
 	gate
-	// filled has Path.
+	// filled remembers what Path was before Start filled it in, so that the next Start can
+	// restore it.
 	filled ledger.Ledger
-	// host is the cluster of its Environment while that runs, and alone is one that
-	// it made for somebody else's API server. They need the gate's mu.
+	// host is the cluster of the enclosing Environment, while that is running. alone is the cluster
+	// that Start made for an API server that something else started. gate.mu guards both.
 	host, alone *cluster.Cluster
-	// attached takes the place of host if that is an existing cluster, whose controllers it cannot start or stop.
+	// attached is set instead of host if the Environment uses an existing cluster, whose
+	// controllers the ControllerManager cannot start or stop.
 	attached *cluster.Cluster
 }
 
@@ -61,13 +68,14 @@ func (l *managerLifecycle) clusters() (host, alone *cluster.Cluster) {
 	return host, alone
 }
 
-// running reports whether it has started controllers that have not been stopped.
+// running reports whether controllers have been started and not yet stopped.
 func (l *managerLifecycle) running() bool {
 	host, alone := l.clusters()
 	return alone != nil || host != nil && host.Manager() != nil
 }
 
-// collector returns nil if no controllers run that it has a say in.
+// collector returns the garbage collector, or nil if there is none that this
+// ControllerManager can pause.
 func (l *managerLifecycle) collector() attach.Collector {
 	var c *cluster.Cluster
 	if l.locked(func() { c = cmp.Or(l.alone, l.host, l.attached) }); c == nil {
@@ -91,7 +99,8 @@ func (m *ControllerManager) fillPath(c *cluster.Cluster) {
 	filled.Seal()
 }
 
-// Configure returns the flags to pass, which win over kcmenv's own.
+// Configure returns the extra flags for kube-controller-manager, for the caller to change
+// before Start. They override the flags that kcmenv sets.
 func (m *ControllerManager) Configure() *Arguments {
 	if m.args == nil {
 		m.args = envtest.EmptyArguments()
@@ -99,13 +108,14 @@ func (m *ControllerManager) Configure() *Arguments {
 	return m.args
 }
 
-// Start runs the controllers against the API server of cfg, which must be an
-// administrator's, and returns once they work. ctx bounds only the start.
+// Start runs the controllers against the API server that cfg points to, and returns once
+// they are working. cfg must have administrator rights. ctx limits only the start, and not
+// how long the controllers run.
 //
-// Given the Config of its own running Environment, it brings the controllers back as
-// they were before Stop. Otherwise it does nothing if USE_EXISTING_CLUSTER is true,
-// as that cluster has its own. Beside an API server of the kcmenv command's, it starts
-// only the controllers that do not run there already.
+// If the ControllerManager belongs to a running Environment and cfg is that Environment's Config,
+// Start brings the controllers back as they were before Stop. Otherwise, if USE_EXISTING_CLUSTER is
+// true, Start does nothing, because an existing cluster has its own controllers. If the kcmenv
+// command runs the API server, Start runs only the controllers that are not already running there.
 func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	l := m.lifecycle()
 	ctx, leave := l.enterStart(ctx)
@@ -144,8 +154,8 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	return nil
 }
 
-// Stop ends the controllers, and reports a process that had died by itself. It
-// may be called at any time, any number of times.
+// Stop stops the controllers. It returns an error if one of their processes had already
+// died. It may be called at any time, and more than once.
 func (m *ControllerManager) Stop() error {
 	l := m.lifecycle()
 	defer l.enterStop()()
@@ -157,9 +167,9 @@ func (m *ControllerManager) Stop() error {
 
 var errNoManager = errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one that the kcmenv command did not start")
 
-// PauseGC stops garbage collection, so that a test can look at half-deleted
-// state. The other controllers go on. On a cluster of the kcmenv command's, the
-// pause ends with Stop, or with this process.
+// PauseGC pauses the garbage collector, so that a test can inspect half-deleted objects.
+// The other controllers keep running. On a cluster that the kcmenv command runs, the pause
+// also ends when the Environment is stopped or this process exits.
 func (m *ControllerManager) PauseGC() error {
 	if collector := m.lifecycle().collector(); collector != nil {
 		return collector.PauseCollector()
@@ -167,8 +177,8 @@ func (m *ControllerManager) PauseGC() error {
 	return errNoManager
 }
 
-// ResumeGC undoes PauseGC, and returns when collection works again. If a
-// conversion webhook holds the collector up, the error names it.
+// ResumeGC undoes PauseGC, and returns once the garbage collector is working again. If a
+// conversion webhook blocks the garbage collector, the error names the webhook.
 func (m *ControllerManager) ResumeGC(ctx context.Context) error {
 	if collector := m.lifecycle().collector(); collector != nil {
 		return collector.ResumeCollector(ctx)

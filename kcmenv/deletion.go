@@ -6,12 +6,15 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
-// WaitForDeletion waits until the objects are gone. It deletes nothing. They may
-// be typed, unstructured or metadata-only. It goes by UID, so a successor of the
-// same name does not count; an object without one stands for whatever has its name now.
+// WaitForDeletion waits until the objects are gone. It does not delete them. The objects
+// may be typed, unstructured or metadata-only.
 //
-// It waits for 30 seconds if ctx has no deadline. When ctx ends, it takes up to five
-// more to find the causes, and returns them in an error that wraps ctx's:
+// Objects are matched by UID, so a new object with the same name does not prolong the wait.
+// An object without a UID stands for whichever object has its name at the time of the call.
+//
+// If ctx has no deadline, the wait is limited to 30 seconds. When ctx ends, WaitForDeletion
+// takes up to five more seconds to find out why the objects remain. It returns the causes
+// in an error that wraps ctx's error:
 //
 //	namespace "shop" is still terminating after 10s:
 //	  Widget shop/cart: finalizer "example.com/cleanup" remains; is its controller running?
@@ -23,12 +26,14 @@ func (e *Environment) WaitForDeletion(ctx context.Context, objs ...client.Object
 	return c.WaitForDeletion(ctx, objs...)
 }
 
-// DeleteAndWait deletes obj, and waits for it and for everything that it owns, at any
-// depth. It does not wait for a dependent that has another owner too, or for any
-// under the orphan policy. The default policy is background, also for a Job.
+// DeleteAndWait deletes obj, and waits until it and everything that it owns, directly or
+// indirectly, are gone. It does not wait for a dependent that also has another owner, and
+// with the orphan policy it waits for no dependents. The default propagation policy is
+// background, even for a Job.
 //
-// Call it in place of Delete, since a child that has gone no longer leads to its own
-// children. An obj that is gone already is no error. The wait and its error are as in WaitForDeletion.
+// Call it instead of Delete, not after it: once a child is gone, that child's own
+// dependents can no longer be found. It is not an error if obj is already gone. The time
+// limit and the error are as for [Environment.WaitForDeletion].
 func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts ...client.DeleteOption) error {
 	c, err := e.running()
 	if err != nil {
@@ -37,12 +42,14 @@ func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts
 	return c.DeleteAndWait(ctx, obj, *new(client.DeleteOptions).ApplyOptions(opts).AsDeleteOptions())
 }
 
-// Reset removes every object created since Start returned, cluster-scoped ones
-// included, and strips finalizers where it must. It keeps what Start installed and
-// what the control plane maintains, but does not restore those if a test changed
-// or deleted them. The simulated nodes and the default StorageClass are restored. It
-// tries for 30 seconds if ctx has no deadline, and refuses on an existing cluster
-// other than one of the kcmenv command's.
+// Reset deletes every object that was created after Start returned, including cluster-scoped ones,
+// and removes finalizers where necessary. If ctx has no deadline, it gives up after 30 seconds.
+//
+// Reset keeps what Start installed and what the control plane maintains, but does not
+// restore those objects if a test has changed or deleted them. It does restore the
+// simulated nodes and the default StorageClass.
+//
+// On an existing cluster, Reset returns an error, unless the kcmenv command runs that cluster.
 func (e *Environment) Reset(ctx context.Context) error {
 	c, err := e.running()
 	if err != nil {

@@ -62,7 +62,7 @@ func CreateCRDs(config *rest.Config, crds []*apiextensionsv1.CustomResourceDefin
 	return envtest.CreateCRDs(config, crds)
 }
 
-// InstallCRDs is [envtest.InstallCRDs], with the files read as by [ReadCRDFiles].
+// InstallCRDs is like [envtest.InstallCRDs], but reads the files with [ReadCRDFiles].
 func InstallCRDs(config *rest.Config, options CRDInstallOptions) ([]*apiextensionsv1.CustomResourceDefinition, error) {
 	if err := ReadCRDFiles(&options); err != nil {
 		return nil, err
@@ -72,7 +72,8 @@ func InstallCRDs(config *rest.Config, options CRDInstallOptions) ([]*apiextensio
 }
 
 // ReadCRDFiles adds the CRDs in options.Paths to options.CRDs, as [envtest.ReadCRDFiles]
-// does. Where that would read only part of a file, it reads all or names the file in an error.
+// does. In the cases where envtest would read only part of a file, ReadCRDFiles either
+// reads all of it or returns an error that names the file.
 func ReadCRDFiles(options *CRDInstallOptions) error {
 	crds, err := manifest.CRDs(options.Paths, options.ErrorIfPathMissing)
 	options.CRDs = append(options.CRDs, crds...)
@@ -84,7 +85,7 @@ func SetupEnvtestDefaultBinaryAssetsDirectory() (string, error) {
 	return envtest.SetupEnvtestDefaultBinaryAssetsDirectory()
 }
 
-// UninstallCRDs is [envtest.UninstallCRDs], with the files read as by [ReadCRDFiles].
+// UninstallCRDs is like [envtest.UninstallCRDs], but reads the files with [ReadCRDFiles].
 func UninstallCRDs(config *rest.Config, options CRDInstallOptions) error {
 	if err := ReadCRDFiles(&options); err != nil {
 		return err

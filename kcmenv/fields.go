@@ -9,8 +9,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-// copyFields copies each of envtest's fields between an Environment and envtest's
-// own. One that a newer envtest adds keeps its zero value.
+// copyFields copies envtest's fields between an Environment and an envtest.Environment, in
+// either direction. A field that only a newer envtest has keeps its zero value.
 func copyFields[To, From Environment | envtest.Environment](to *To, from From) {
 	for _, field := range reflect.VisibleFields(reflect.TypeFor[envtest.Environment]()) {
 		target, source := reflect.ValueOf(to).Elem().FieldByName(field.Name), reflect.ValueOf(from).FieldByName(field.Name)

@@ -20,17 +20,20 @@ import (
 
 const (
 	maxFleetSize = 64
-	// startsPerCore keeps a large fleet's API servers within their start time-out.
+	// startsPerCore limits how many clusters start at once for each CPU core, so that the
+	// API servers of a large fleet do not exceed their start time-out.
 	startsPerCore = 2
 )
 
-// clusterName is what serves as a kubeconfig context and as a folder's name.
+// clusterName matches the names that are valid both as a kubeconfig context and as a folder name.
 var clusterName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]{0,62}$`)
 
-// A Fleet is up to 64 clusters, by name. A name has at most 63 letters, digits,
-// dots, dashes and underscores, and begins with a letter or digit. A member may
-// be an existing cluster, and may be stopped on its own. If several existing
-// ones have no Config, each takes the kubeconfig's context of its own name.
+// A Fleet is a group of up to 64 clusters, keyed by name. A name consists of at most 63
+// letters, digits, dots, dashes and underscores, and begins with a letter or digit.
+//
+// A member may be an existing cluster, and may be stopped separately from the others. If
+// several members are existing clusters without a Config, each uses the kubeconfig context
+// that has the member's name.
 type Fleet map[string]*Environment
 
 func (f Fleet) names() []string { return slices.Sorted(maps.Keys(f)) }
@@ -39,7 +42,8 @@ func (f Fleet) validate() error {
 	if len(f) == 0 || len(f) > maxFleetSize {
 		return fmt.Errorf("the fleet has %d clusters; it takes from 1 to %d", len(f), maxFleetSize)
 	}
-	// Members that share one of these would overwrite each other's ports and folders.
+	// Members that share an Environment, APIServer or Etcd would overwrite each other's
+	// ports and folders.
 	owners := map[*Environment]string{}
 	servers, etcds := map[*APIServer]string{}, map[*Etcd]string{}
 	for _, name := range f.names() {
@@ -59,8 +63,8 @@ func (f Fleet) validate() error {
 	return nil
 }
 
-// Start starts the clusters concurrently. If one fails, the error names it and
-// none is left running. ctx bounds only the start.
+// Start starts the clusters concurrently. If one fails, Start stops the others and returns
+// an error that names it. ctx limits only the start, and not how long the clusters run.
 func (f Fleet) Start(ctx context.Context) error {
 	if err := f.validate(); err != nil {
 		return err
@@ -72,7 +76,8 @@ func (f Fleet) Start(ctx context.Context) error {
 	}
 	f.separateWebhooks()
 	variables := config.ReadVariables()
-	// Several members that all took the current context would be one cluster in disguise.
+	// If several members used the kubeconfig's current context, they would all be the same
+	// cluster. So each of them uses the context that has its name.
 	unconfigured := slices.DeleteFunc(f.names(), func(name string) bool {
 		return f[name].Config != nil || !variables.UsesExisting(f[name].UseExistingCluster)
 	})
@@ -94,7 +99,8 @@ func (f Fleet) Start(ctx context.Context) error {
 	return nil
 }
 
-// separateWebhooks copies the webhook configurations that members share, because envtest changes them in place.
+// separateWebhooks gives each member its own copy of any webhook configuration that members
+// share, because envtest changes the configurations in place.
 func (f Fleet) separateWebhooks() {
 	var mutating []*admissionv1.MutatingWebhookConfiguration
 	var validating []*admissionv1.ValidatingWebhookConfiguration
@@ -107,7 +113,8 @@ func (f Fleet) separateWebhooks() {
 	}
 }
 
-// copyShared returns own with a copy of each object that is in all more than once.
+// copyShared returns a copy of own in which each object that occurs more than once in all
+// is replaced by a deep copy.
 func copyShared[T interface {
 	comparable
 	DeepCopy() T
@@ -121,7 +128,7 @@ func copyShared[T interface {
 	return own
 }
 
-// Stop stops every cluster that runs, and returns all their errors.
+// Stop stops every running cluster, and returns their errors joined together.
 func (f Fleet) Stop() error {
 	errs := make([]error, len(f))
 	var group errgroup.Group
@@ -137,8 +144,8 @@ func (f Fleet) Stop() error {
 	return errors.Join(errs...)
 }
 
-// KubeConfig returns one kubeconfig with a context for each cluster, named by its
-// key. The current context is the first name in sorted order.
+// KubeConfig returns a single kubeconfig with one context for each cluster, named after its
+// key in the Fleet. The current context is the first name in sorted order.
 func (f Fleet) KubeConfig() ([]byte, error) {
 	if err := f.validate(); err != nil {
 		return nil, err

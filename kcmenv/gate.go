@@ -5,8 +5,9 @@ import (
 	"sync"
 )
 
-// allocating guards the first use of each value's state. The state is behind a
-// pointer so that, as in envtest, a value may be copied before it is started.
+// allocating guards the lazy allocation of each Environment's and ControllerManager's
+// private state. That state is behind a pointer so that, as in envtest, the struct may be
+// copied before it is started.
 var allocating sync.Mutex
 
 func allocate[T lifecycle | managerLifecycle](state **T) *T {
@@ -18,7 +19,8 @@ func allocate[T lifecycle | managerLifecycle](state **T) *T {
 	return *state
 }
 
-// A gate lets one Start or Stop run at a time, and lets a Stop cut a Start short.
+// A gate lets only one Start or Stop run at a time, and lets a Stop cancel a Start that is in
+// progress. busy is held for the whole of a Start or Stop, and mu only briefly, to access fields.
 type gate struct {
 	busy sync.Mutex
 

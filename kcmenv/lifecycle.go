@@ -13,13 +13,14 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
-// lifecycle is what an Environment holds.
+// lifecycle is an Environment's private state.
 type lifecycle struct {
 	gate
-	// plane is that of the last Start, whether or not it succeeded. It needs the gate.
+	// plane is the control plane of the last Start, whether or not that succeeded.
+	// gate.busy guards it.
 	plane *plane.Plane
 
-	// These need the gate's mu.
+	// gate.mu guards these fields.
 	extras  config.Extras
 	cluster *cluster.Cluster
 	envtest *envtest.Environment
@@ -35,15 +36,15 @@ func init() {
 	}
 }
 
-// Start starts etcd and the API server, installs the CRDs and webhooks, starts the
-// controllers, and returns an administrator's config once they work. Binaries
-// that are missing are fetched first. If it fails, nothing is left running.
+// Start starts etcd and the API server, installs the CRDs and webhooks, and starts the
+// controllers. Once those are working, it returns a config with administrator rights.
+// Missing binaries are downloaded first. If Start fails, nothing is left running.
 func (e *Environment) Start() (*rest.Config, error) {
 	return e.StartContext(context.Background())
 }
 
-// StartContext is Start that gives up when ctx ends. Once it has returned, ctx
-// no longer matters.
+// StartContext is like Start, but gives up when ctx ends. After it has returned, ctx has no
+// effect on the cluster.
 func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	l := e.lifecycle()
 	ctx, leave := l.enterStart(ctx)
@@ -51,7 +52,8 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	if _, err := e.running(); err == nil && !l.plane.Halted() {
 		return nil, errors.New("the environment is already running; Stop it first")
 	}
-	// As in envtest, ControlPlane.Stop is enough before another Start.
+	// As in envtest, a caller may Start again after calling only ControlPlane.Stop, so
+	// clean up whatever the last Start left.
 	if err := e.stop(false); err != nil {
 		return nil, err
 	}
@@ -89,15 +91,16 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	return e.Config, nil
 }
 
-// Stop ends the processes and removes their temporary files, and reports any process
-// that had died. Under ARTIFACTS it exports the logs first. It may be called at any
-// time, any number of times, and Start works again after it.
+// Stop stops the processes and removes their temporary files. It returns an error if a process had
+// already died. If ARTIFACTS is set, Stop first exports the logs to a new folder there.
+//
+// Stop may be called at any time, and more than once. The Environment can then be started again.
 func (e *Environment) Stop() error {
 	defer e.lifecycle().enterStop()()
 	return e.stop(e.CRDInstallOptions.CleanUpAfterUse)
 }
 
-// stop needs the gate.
+// stop does the work of Stop. The caller must hold gate.busy.
 func (e *Environment) stop(uninstallCRDs bool) error {
 	l, manager := e.lifecycle(), e.ControllerManager.lifecycle()
 	var c *cluster.Cluster
@@ -110,10 +113,10 @@ func (e *Environment) stop(uninstallCRDs bool) error {
 	return errors.Join(manager.stopAlone(), c.Stop())
 }
 
-// AddUser provisions a user, and returns a way to connect as that user. base may
-// be nil, or give settings such as QPS. It waits for a Start that is under way.
+// AddUser provisions a user, and returns a way to connect as that user. base supplies client
+// settings such as QPS, and may be nil. If a Start is in progress, AddUser waits for it.
 func (e *Environment) AddUser(user User, base *rest.Config) (*AuthenticatedUser, error) {
-	// envtest's CA is not safe for concurrent use either.
+	// The lock also serializes calls of AddUser, since envtest's CA is not safe for concurrent use.
 	l := e.lifecycle()
 	l.busy.Lock()
 	defer l.busy.Unlock()
@@ -124,8 +127,8 @@ func (e *Environment) AddUser(user User, base *rest.Config) (*AuthenticatedUser,
 	return added, err
 }
 
-// Envtest returns the [envtest.Environment] of the last successful Start, for
-// helpers that read one, or nil before that. Do not start or stop it.
+// Envtest returns the [envtest.Environment] of the last successful Start, or nil if there
+// has been none. It is for helper functions that need to read one. Do not start or stop it.
 func (e *Environment) Envtest() (inner *envtest.Environment) {
 	l := e.lifecycle()
 	l.locked(func() { inner = l.envtest })
@@ -140,10 +143,12 @@ func (e *Environment) running() (c *cluster.Cluster, _ error) {
 	return c, nil
 }
 
-// ExportLogs writes into dir each process's log, the record of what the
-// controllers deleted, and what is still terminating and why. It leaves out
-// credentials and the data of Secrets. Call it before Stop. On a cluster that kcmenv did not
-// start, it covers only what a wait has timed out on, and the namespaces from kcmtest.
+// ExportLogs writes files into dir: each process's log, the log of what the controllers
+// deleted, and a list of what is still terminating and why. Credentials and the data of
+// Secrets are left out. Call it before Stop.
+//
+// On a cluster that kcmenv did not start, it covers only the objects whose deletion a wait
+// has timed out on, and the namespaces that kcmtest created.
 func (e *Environment) ExportLogs(dir string) error {
 	c, err := e.running()
 	if err != nil {

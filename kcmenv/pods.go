@@ -8,42 +8,44 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// A PodState is how a pod on a simulated node behaves. It is also the value of the
-// annotation "kcmenv/pod-state", on a pod or on its namespace.
+// A PodState says how a pod on a simulated node behaves. It is also the value of the
+// annotation "kcmenv/pod-state", which may be set on a pod or on its namespace.
 type PodState string
 
-// The states, besides those that [PodExited] returns.
+// These are the pod states, apart from those that [PodExited] returns.
 const (
 	// PodReady is the default: the containers run, and are ready.
 	PodReady PodState = "Ready"
-	// PodPending is scheduled, with no container started.
+	// PodPending means that the pod is scheduled, but no container has started.
 	PodPending PodState = "Pending"
-	// PodUnready is running, and failing its readiness probe.
+	// PodUnready means that the pod is running, but fails its readiness probe.
 	PodUnready PodState = "Unready"
-	// PodCrashing has containers that have failed, and wait to be restarted.
+	// PodCrashing means that the containers have failed and are waiting to be restarted.
 	PodCrashing PodState = "CrashLoopBackOff"
-	// PodNoImage has containers whose images cannot be pulled.
+	// PodNoImage means that the containers' images cannot be pulled.
 	PodNoImage PodState = "ImagePullBackOff"
-	// PodManual is left to the test, which writes its status and confirms its deletion.
+	// PodManual leaves the pod to the test, which must write its status and confirm its deletion.
 	PodManual PodState = "Manual"
 )
 
-// PodExited makes a pod's containers exit once, with a code from 0 to 255. As its
-// restartPolicy says, the pod then succeeds, fails, or restarts them and runs on.
+// PodExited returns the state in which a pod's containers exit once with the given code,
+// from 0 to 255. Depending on its restartPolicy, the pod then succeeds, fails, or restarts
+// the containers and keeps running.
 func PodExited(code int32) PodState { return PodState(kubelet.Exited(code)) }
 
-// SetPodState steers pods on simulated nodes, and returns once their status is written.
-// obj is a pod, a workload or a namespace.
+// SetPodState sets the state of pods on simulated nodes, and returns once their status has
+// been written. obj is a pod, a workload or a namespace.
 //
-// For a workload, such as a Deployment or a Job, it steers the live pods, and waits until
-// there is one. Pods that the workload makes later are not affected. For a namespace, it
-// steers every pod there that has no state of its own, now and later.
+// For a workload, such as a Deployment or a Job, it sets the state of the live pods, and waits for
+// one if there is none yet. Pods that the workload creates later are not affected. For a namespace,
+// the state applies to every pod there, now or later, that has no state of its own.
 //
-// A state that a pod can no longer reach, such as PodPending once it has started, is an
-// error for that pod. For a namespace, such a pod is passed over. So PodNoImage on a
-// namespace stalls the next rollout, and leaves the old pods running.
+// It is an error to ask for a state that a pod can no longer reach, such as PodPending
+// after the pod has started. If obj is a namespace, such pods are skipped instead. So
+// PodNoImage on a namespace stalls the next rollout, and leaves the old pods running.
 //
-// It waits for 30 seconds if ctx has no deadline, and explains a time-out as WaitForReady does.
+// If ctx has no deadline, the wait is limited to 30 seconds. After a time-out, the error
+// gives the causes, as for [Environment.WaitForReady].
 func (e *Environment) SetPodState(ctx context.Context, obj client.Object, state PodState) error {
 	c, err := e.running()
 	if err != nil {
@@ -52,9 +54,9 @@ func (e *Environment) SetPodState(ctx context.Context, obj client.Object, state 
 	return c.SetPodState(ctx, obj, string(state))
 }
 
-// SetNodeReady takes a simulated node down, or brings it back, and returns once the node
-// and its pods show it. A node that is down is tainted, its pods are not ready, and
-// their deletion waits until it is back.
+// SetNodeReady takes a simulated node down, or brings it back up. It returns once the node
+// and its pods show the change. While a node is down, it is tainted, its pods are not
+// ready, and the deletion of those pods does not complete.
 func (e *Environment) SetNodeReady(ctx context.Context, name string, ready bool) error {
 	c, err := e.running()
 	if err != nil {
@@ -63,16 +65,18 @@ func (e *Environment) SetNodeReady(ctx context.Context, name string, ready bool)
 	return c.SetNodeReady(ctx, name, ready)
 }
 
-// WaitForReady waits until the objects exist and are ready. It goes by their names, and
-// does not change them. It needs no simulated nodes, and works on an existing cluster.
+// WaitForReady waits until the objects exist and are ready. It looks them up by name, and does not
+// modify them. It does not need simulated nodes, and also works on an existing cluster.
 //
 // A pod must be Ready or have succeeded, a workload must be fully rolled out, and a Job
-// must be complete. A claim must be bound. A Service needs a ready endpoint if it has
-// a selector, and an address if it is a load balancer. Any other kind needs a true Ready
-// or Available condition for its current generation. A failed Job or pod is an error at once.
+// must be complete. A PersistentVolumeClaim must be bound. A Service needs a ready endpoint
+// if it has a selector, and an address if it is a load balancer. Any other kind needs a
+// true Ready or Available condition for its current generation. If a Job or pod has failed,
+// WaitForReady returns an error at once.
 //
-// It waits for 30 seconds if ctx has no deadline. When ctx ends, it takes up to five
-// more to find the causes, and returns them in an error that wraps ctx's:
+// If ctx has no deadline, the wait is limited to 30 seconds. When ctx ends, WaitForReady
+// takes up to five more seconds to find out why the objects are not ready. It returns the
+// causes in an error that wraps ctx's error:
 //
 //	statefulset "shop/db" is not ready after 10s:
 //	  StatefulSet shop/db: 0 of 3 replicas are ready

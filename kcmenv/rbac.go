@@ -9,15 +9,17 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 )
 
-// ServiceAccountConfig returns a config with a real token of the account, good
-// for a week, so that an operator runs with the grants that it has in production.
+// ServiceAccountConfig returns a config that authenticates as a service account, so that an
+// operator can run with the permissions that it has in production. The config holds a real
+// token, which is valid for a week.
 //
-// It applies the accounts, roles and bindings in manifests, which are files or
-// folders of YAML or JSON, such as kubebuilder's config/rbac. Objects without a
-// namespace go into the account's. It creates the namespace and the account if
-// they are missing, and returns once the grants are in force. If a manifest is
-// malformed, or none binds the account, nothing is applied. With no manifests, the
-// account has whatever the test has bound to it.
+// manifests are files or folders of YAML or JSON, such as kubebuilder's config/rbac.
+// ServiceAccountConfig applies the service accounts, roles and bindings in them, and puts
+// objects that have no namespace into the account's namespace. It creates that namespace
+// and the account if they are missing, and returns once the permissions are in effect.
+//
+// If a manifest is malformed, or if none of them binds a role to the account, nothing is
+// applied. With no manifests, the account has whatever roles the test has bound to it.
 func (e *Environment) ServiceAccountConfig(ctx context.Context, account types.NamespacedName, manifests ...string) (*rest.Config, error) {
 	c, err := e.running()
 	if err != nil {
@@ -26,11 +28,13 @@ func (e *Environment) ServiceAccountConfig(ctx context.Context, account types.Na
 	return c.AccountConfig(ctx, account, manifests)
 }
 
-// Denials returns each distinct request that RBAC has refused since Start, from
-// any process, oldest first. It leaves out the control plane's own, and refusals by
-// admission. It returns an error where denials cannot be observed: on a cluster that kcmenv
-// did not start, when the API server's audit flags are set, or when a full temporary
-// folder has cost it part of its audit log.
+// Denials returns each distinct request that RBAC has refused since Start, oldest first,
+// whichever process made it. It leaves out the control plane's own requests, and requests
+// that admission refused.
+//
+// Denials are read from the API server's audit log. So Denials returns an error on a
+// cluster that kcmenv did not start, if you have set the API server's audit flags, or if
+// part of the audit log was lost because the temporary folder was full.
 func (e *Environment) Denials() ([]Denial, error) {
 	c, err := e.running()
 	if err != nil {
@@ -44,8 +48,8 @@ func (e *Environment) Denials() ([]Denial, error) {
 	return denials, err
 }
 
-// A Denial is a request that RBAC refused. For a URL that is no resource, such as
-// "/metrics", Resource holds the path.
+// A Denial is a request that RBAC refused. For a non-resource URL, such as "/metrics",
+// Resource holds the path.
 type Denial struct{ User, Verb, Group, Resource, Subresource, Namespace, Name string }
 
 // String returns a sentence that ends with the rule that would allow the request.

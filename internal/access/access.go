@@ -1,5 +1,5 @@
-// Package access lets kcmtest and the command reach what an Environment holds,
-// without adding to the public API. Package kcmenv sets the functions when it is loaded.
+// Package access lets kcmtest and the kcmenv command reach an Environment's private state without
+// adding to the public API. Package kcmenv sets the function variables in its init function.
 package access
 
 import (
@@ -9,12 +9,13 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-// An Environment is a *kcmenv.Environment, which cannot be named here because its package imports this one.
+// An Environment is a *kcmenv.Environment. That type cannot be named here, because package
+// kcmenv imports this one.
 type Environment interface{ Envtest() *envtest.Environment }
 
 var (
-	// Cluster returns the running cluster, or an error that says to start one.
+	// Cluster returns the Environment's running cluster, or an error that says to call Start.
 	Cluster func(Environment) (*cluster.Cluster, error)
-	// SetExtras gives the settings that have no field, before Start.
+	// SetExtras sets the options that Environment has no field for. Call it before Start.
 	SetExtras func(Environment, config.Extras)
 )

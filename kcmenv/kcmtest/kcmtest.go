@@ -16,11 +16,13 @@ import (
 )
 
 const (
-	// ownTimeout is for a namespace that goes by the fast path, so only a finalizer takes time.
+	// ownTimeout limits each operation on a cluster that kcmenv started. Namespaces are
+	// deleted at once there, so only a finalizer can take time.
 	ownTimeout = 15 * time.Second
-	// existingTimeout allows for a real namespace controller and real pods.
+	// existingTimeout is the limit on any other cluster. It allows for the namespace
+	// controller's delay and for real pods.
 	existingTimeout = 2 * time.Minute
-	// reportingTime is kept in hand before the test binary's deadline, to explain a failure.
+	// reportingTime is reserved before the test binary's deadline, to explain a failure.
 	reportingTime = 6 * time.Second
 )
 
@@ -36,8 +38,8 @@ type T interface {
 	Name() string
 }
 
-// Start starts env, or fails the test, and stops it in the test's cleanup. If the
-// test has failed by then, it reports as ReportOnFailure does.
+// Start starts env, and fails the test if it cannot. It stops env in the test's cleanup. If
+// the test has failed by then, it first logs a report, as [ReportOnFailure] does.
 func Start(t T, env *kcmenv.Environment) *rest.Config {
 	t.Helper()
 	if env == nil {
@@ -59,12 +61,13 @@ func Start(t T, env *kcmenv.Environment) *rest.Config {
 	return config
 }
 
-// ReportOnFailure is called as a test or spec begins, such as in a top-level BeforeEach.
+// ReportOnFailure logs a report of what happened in the cluster if the test fails. Call it
+// at the start of a test or spec, for example in a top-level BeforeEach.
 //
-// If the test fails, its cleanup logs what happened while it ran, with the likeliest
-// cause first: what RBAC refused, what the controllers deleted and why, Warning Events,
-// and what is stuck or not ready. It leaves out the namespaces that Namespace made for
-// other tests, and whatever the test has been told already.
+// The report is logged in the test's cleanup and covers the time that the test ran. It lists what
+// RBAC refused, what the controllers deleted and why, Warning Events, and what is stuck or not
+// ready, with the likeliest cause of the failure first. It leaves out namespaces that [Namespace]
+// created for other tests, and anything already reported for this test.
 func ReportOnFailure(t T, env *kcmenv.Environment) {
 	t.Helper()
 	c := running(t, env, "ReportOnFailure")
@@ -95,7 +98,7 @@ func reportIfFailed(t T, c *cluster.Cluster, window report.Window) {
 	}
 }
 
-// Client returns an administrator's client, with no cache, that knows env.Scheme.
+// Client returns an uncached client that has administrator rights and uses env.Scheme.
 func Client(t T, env *kcmenv.Environment) client.Client {
 	t.Helper()
 	if running(t, env, "Client") == nil {
@@ -108,7 +111,7 @@ func Client(t T, env *kcmenv.Environment) client.Client {
 	return c
 }
 
-// running returns nil, after failing the test, unless env is running.
+// running returns env's cluster. If env is not running, it fails the test and returns nil.
 func running(t T, env *kcmenv.Environment, caller string) *cluster.Cluster {
 	t.Helper()
 	if env != nil {
@@ -125,7 +128,8 @@ func stillThere(env *kcmenv.Environment, c *cluster.Cluster) bool {
 	return now == c || c.Existing()
 }
 
-// testOf knows Ginkgo by a method of its own. It runs specs in parallel only in separate processes.
+// testOf describes t for package report. It recognizes Ginkgo by a method that only GinkgoT() has.
+// Ginkgo runs parallel specs in separate processes, so a spec is always alone in its process.
 func testOf(t T) report.Test {
 	_, ginkgo := t.(interface{ ParallelProcess() int })
 	return report.Test{Name: t.Name(), Alone: ginkgo}

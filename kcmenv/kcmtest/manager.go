@@ -14,15 +14,17 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-// Manager runs a manager until the test's cleanup. A nil cfg means the administrator's.
-// setup, which may be nil, adds the controllers and webhooks.
+// Manager runs a controller-runtime manager until the test's cleanup. If cfg is nil, it
+// uses env.Config. setup adds the controllers and webhooks, and may be nil.
 //
-// It returns once the manager's cache and controllers have been started and its webhooks
-// are served. The manager stops only after the test's namespaces in env have gone, so that
-// its finalizers run. If it stops with an error, the test fails with that error.
+// Manager returns once the manager's cache and controllers have been started and its webhooks are
+// being served. The manager is stopped only after the namespaces that [Namespace] created in env
+// for this test are gone, so that its controllers can still remove their finalizers. If the manager
+// stops with an error, the test fails with that error.
 //
-// Unless options say otherwise, it uses env.Scheme, opens no metrics port, serves webhooks
-// where env has pointed them, and accepts the controller names that an earlier test has used.
+// Unless options say otherwise, the manager uses env.Scheme, opens no metrics port, serves
+// webhooks at the address in env.WebhookInstallOptions, and accepts controller names that
+// an earlier test has already used.
 func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Options, setup func(manager.Manager) error) manager.Manager {
 	t.Helper()
 	c := running(t, env, "Manager")
@@ -31,7 +33,7 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	}
 	test, namespaces := testOf(t), c.Reporter().Namespaces
 	namespaces.StopWaiting()
-	// Not the test's context, which ends before the cleanups that still need the manager.
+	// The test's context will not do, because it ends before the cleanups that need the manager.
 	ctx, cancel := context.WithCancel(context.Background())
 	options = withDefaults(ctx, options, env)
 	mgr, err := manager.New(cmp.Or(cfg, env.Config), options)
@@ -46,7 +48,8 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 
 	run := &managerRun{cancel: cancel, patience: cmp.Or(options.Controller.CacheSyncTimeout, max(kube.DefaultTimeout, env.ControlPlaneStartTimeout))}
 	run.start(ctx, mgr, options.WebhookServer, func(err error) {
-		// The cleanup may be many specs away, so the one that is affected hears of it now.
+		// The cleanup may not run until many specs later. Log the error now, so that it
+		// appears in the output of the spec that it affects.
 		c.Reporter().Logger.Info("the manager from kcmtest.Manager has stopped", "reason", err.Error())
 	})
 	if err := run.awaitReady(); err != nil {

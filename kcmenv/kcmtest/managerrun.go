@@ -32,7 +32,8 @@ type managerRun struct {
 
 func (r *managerRun) start(ctx context.Context, mgr manager.Manager, webhooks webhook.Server, failed func(error)) {
 	r.elected, r.serving, r.ended = mgr.Elected(), func() error { return nil }, make(chan struct{})
-	// Asking the manager for its webhook server makes it open the port, so ask only if something is registered.
+	// GetWebhookServer makes the manager open the webhook port, so call it only if a
+	// webhook is registered.
 	if webhooks.WebhookMux() != nil {
 		check := mgr.GetWebhookServer().StartedChecker()
 		r.serving = func() error { return check(nil) }
@@ -80,8 +81,8 @@ func (r *managerRun) stop() error {
 	}
 }
 
-// A stoppableCache counts as filled once its manager is to stop. Otherwise a manager
-// whose cache cannot fill never returns from Start, and spins a CPU core.
+// A stoppableCache claims to be synced once its manager has been told to stop. Without this, a
+// manager whose cache cannot sync never returns from Start, and keeps a CPU core busy.
 type stoppableCache struct {
 	cache.Cache
 	lifetime context.Context //nolint:containedctx // The manager waits under a context of its own, which it does not cancel.

@@ -7,19 +7,21 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-// maxPrefix leaves room in 63 characters for a dash and the API server's five.
+// maxPrefix leaves room, within a namespace name's 63 characters, for a dash and the five
+// random characters that the API server appends.
 const maxPrefix = 57
 
-// Namespace creates a namespace with a unique name that begins with the test's,
-// and waits for what the chosen controllers put into one.
+// Namespace creates a namespace and returns its name, which is unique and begins with the
+// test's name. It waits for the objects that the running controllers add to every
+// namespace, such as the default ServiceAccount.
 //
-// If the test fails, its cleanup first reports what happened in the namespace, as
-// ReportOnFailure does, so this suits parallel tests.
+// If the test fails, its cleanup first logs a report, as [ReportOnFailure] does. The report
+// covers only this namespace, which makes it suitable for parallel tests.
 //
-// The cleanup deletes it as FastNamespaceDeletion and FinishPodDeletion
-// would, whether or not they are set. If it is still there after 15 seconds, the
-// test fails with the reasons. On a cluster that kcmenv did not start, nothing is
-// forced, and the limit is two minutes.
+// The cleanup then deletes the namespace as if FastNamespaceDeletion and FinishPodDeletion
+// were set. If the namespace still exists after 15 seconds, the test fails with the
+// reasons. On a cluster that kcmenv did not start, the deletion is left to the cluster, and
+// the limit is two minutes.
 func Namespace(t T, env *kcmenv.Environment) string {
 	t.Helper()
 	c := running(t, env, "Namespace")
@@ -38,7 +40,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 		t.Helper()
 		defer window.Namespaces.End(namespace.Name)
 		if !stillThere(env, c) {
-			return // It went with its cluster.
+			return // The namespace disappeared with its cluster.
 		}
 		reportIfFailed(t, c, window)
 		ctx, cancel := limit(t, c)
