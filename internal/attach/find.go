@@ -15,11 +15,13 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/socket"
 )
 
-// Find returns the host of the cluster that config leads to, or nil if it has none. client
-// acts as config's user. The host's errors go to logger, and the Guest must be closed.
+// Find connects to the host of the cluster that config points to, and returns nil if the
+// cluster has no host. client must authenticate as config's user. Errors that the host
+// reports later go to logger. The caller must close the Guest.
 //
-// A matching port only nominates a host. As proof, both must see the same default namespace,
-// and the server at config's address must have the host's certificate and accept its user.
+// A host with the same port is only a candidate. To be accepted, it must report the same
+// UID for the default namespace as client sees, and the server at config's address must
+// present the certificate that the host expects and accept the host's credentials.
 func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger *logging.Logger) *Guest {
 	for _, path := range socket.Find(Port(config)) {
 		g := newGuest(path)
@@ -60,7 +62,7 @@ func (g *Guest) prove(ctx context.Context, config *rest.Config, client *kube.Cli
 	if g.Own, err = clientcmd.RESTConfigFromKubeConfig(g.Kubeconfig); err != nil {
 		return err
 	}
-	// The caller may reach the server under another name than the one in its certificate.
+	// The caller may reach the server under a name that is not in its certificate.
 	if server, _, err := rest.DefaultServerUrlFor(g.Own); err == nil && g.Own.ServerName == "" {
 		g.Own.ServerName = server.Hostname()
 	}
@@ -74,7 +76,7 @@ func (g *Guest) prove(ctx context.Context, config *rest.Config, client *kube.Cli
 	return err
 }
 
-// ClusterUID returns what identifies a cluster in a Description.
+// ClusterUID returns the UID of the default namespace, which identifies a cluster.
 func ClusterUID(ctx context.Context, client *kube.Client) (types.UID, error) {
 	namespace, exists, err := client.Get(ctx, kube.NamespaceKind(), "", metav1.NamespaceDefault, "")
 	if err == nil && !exists {

@@ -23,9 +23,10 @@ import (
 )
 
 const (
-	// origin names no machine, since every request goes to the socket.
+	// origin is a placeholder for the start of each URL, since every request goes to the socket.
 	origin = "http://host"
-	// patience is how long a host may take over a quick call, or past a deadline.
+	// patience is how long a guest waits for the answer to a quick call, and how long it
+	// goes on waiting after the deadline of any other call.
 	patience = 5 * time.Second
 )
 
@@ -34,7 +35,7 @@ var errSilent = errors.New("is it suspended, as by Ctrl-Z?")
 // A Guest is a connection to the process that hosts a cluster.
 type Guest struct {
 	Description
-	// Own is the config of kcmenv's own user.
+	// Own is the config of the user that kcmenv makes its own requests as.
 	Own *rest.Config
 
 	session   string
@@ -74,14 +75,16 @@ func (g *Guest) openSession(logger *logging.Logger) error {
 	return nil
 }
 
-// Close leaves the host, which undoes any pause of this guest's.
+// Close disconnects from the host. If this guest has paused the garbage collector, the host
+// resumes it, unless another guest has paused it too.
 func (g *Guest) Close() {
 	g.leave()
 	g.listening.Wait()
 	g.http.CloseIdleConnections()
 }
 
-// call leaves the deadline to the host, whose error says what it was waiting for.
+// call calls a method on the host. It passes ctx's deadline on and waits a little beyond
+// it, because the host's own time-out error says what the host was waiting for.
 func (m method[In, Out]) call(ctx context.Context, g *Guest, argument In) (result Out, _ error) {
 	in := request[In]{Session: g.session, Argument: argument}
 	in.Deadline, _ = ctx.Deadline()
@@ -122,13 +125,13 @@ func (m method[In, Out]) exchange(ctx context.Context, g *Guest, in request[In])
 	}
 	answer, err := g.http.Do(asking)
 	if err != nil {
-		return out, errors.Unwrap(err) // The made-up URL would only confuse.
+		return out, errors.Unwrap(err) // The placeholder URL would only confuse.
 	}
 	defer answer.Body.Close()
 	return out, json.NewDecoder(answer.Body).Decode(&out)
 }
 
-// callQuickly is for a call that waits for nothing.
+// callQuickly calls a method that the host should answer at once, and gives up after patience.
 func (m method[In, Out]) callQuickly(g *Guest, argument In) (Out, error) {
 	ctx, cancel := context.WithCancelCause(context.Background())
 	defer cancel(nil)
@@ -136,7 +139,8 @@ func (m method[In, Out]) callQuickly(g *Guest, argument In) (Out, error) {
 	return m.call(ctx, g, argument)
 }
 
-// A hostError is the host's error, as far as it can be carried over.
+// A hostError is an error from the host. Only its text, and whether it was a time-out,
+// cross the socket.
 type hostError struct {
 	message  string
 	timedOut bool
@@ -146,7 +150,7 @@ func (e hostError) Error() string { return e.message }
 
 func (e hostError) Is(target error) bool { return e.timedOut && target == context.DeadlineExceeded }
 
-// Status tells what one of the host's controllers is doing.
+// Status returns the state of one of the host's controllers.
 func (g *Guest) Status(controller string) controllers.Status {
 	now, err := askStatus.callQuickly(g, controller)
 	if err != nil {
@@ -155,62 +159,64 @@ func (g *Guest) Status(controller string) controllers.Status {
 	return controllers.Status{Controller: controller, State: now.State, Cause: errors.New(now.Cause)}
 }
 
-// PauseCollector stops the garbage collector, at most until Close.
+// PauseCollector stops the host's garbage collector until ResumeCollector or Close.
 func (g *Guest) PauseCollector() error {
 	_, err := pause.callQuickly(g, nothing{})
 	return err
 }
 
-// ResumeCollector returns once the garbage collector works again.
+// ResumeCollector resumes the host's garbage collector, and returns once it works again.
 func (g *Guest) ResumeCollector(ctx context.Context) error {
 	_, err := resume.call(ctx, g, nothing{})
 	return err
 }
 
-// Sweep has the host begin to empty and finalize a terminating namespace.
+// Sweep asks the host to start emptying and finalizing a terminating namespace.
 func (g *Guest) Sweep(namespace kube.Object) error {
 	_, err := sweep.callQuickly(g, namespace)
 	return err
 }
 
-// TakeBaseline makes Reset go back to now, and not to the cluster's start.
+// TakeBaseline asks the host to note which objects exist now. This guest's Reset then keeps
+// those, rather than the ones that the cluster started with.
 func (g *Guest) TakeBaseline(ctx context.Context) error {
 	_, err := takeBaseline.call(ctx, g, nothing{})
 	return err
 }
 
-// Reset removes what is not in the baseline.
+// Reset asks the host to remove every object that is not in the baseline.
 func (g *Guest) Reset(ctx context.Context) error {
 	_, err := reset.call(ctx, g, nothing{})
 	return err
 }
 
-// SetPodState steers pods on the host's nodes.
+// SetPodState sets the state of pods on the host's simulated nodes.
 func (g *Guest) SetPodState(ctx context.Context, target kube.Object, state kubelet.State) error {
 	_, err := setPodState.call(ctx, g, podState{Target: target, State: state})
 	return err
 }
 
-// SetNodeReady changes the state of one of the host's nodes.
+// SetNodeReady takes one of the host's simulated nodes down, or brings it back.
 func (g *Guest) SetNodeReady(ctx context.Context, name string, ready bool) error {
 	_, err := setNodeReady.call(ctx, g, nodeState{Name: name, Ready: ready})
 	return err
 }
 
-// LeaveWebhooks has the host remove the webhooks once this guest has gone.
+// LeaveWebhooks asks the host to remove the given webhooks when this guest disconnects.
 func (g *Guest) LeaveWebhooks(installed cleanup.Webhooks) error {
 	_, err := leaveWebhooks.callQuickly(g, installed)
 	return err
 }
 
-// ClaimNamespace keeps a test's namespace out of other guests' reports.
+// ClaimNamespace marks a namespace as belonging to one of this guest's tests, so that other
+// guests leave it out of their failure reports.
 func (g *Guest) ClaimNamespace(name string) error {
 	_, err := claimNamespace.callQuickly(g, name)
 	return err
 }
 
-// OtherNamespaces returns those that other guests have claimed.
+// OtherNamespaces returns the namespaces that other guests have claimed.
 func (g *Guest) OtherNamespaces() []string {
-	names, _ := otherNamespaces.callQuickly(g, nothing{}) // Without them, a report only says more.
+	names, _ := otherNamespaces.callQuickly(g, nothing{}) // An error only makes a report longer.
 	return names
 }

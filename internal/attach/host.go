@@ -22,19 +22,19 @@ import (
 
 const errorPoll = 100 * time.Millisecond
 
-// A Collector is the garbage collector, whether this process runs it or a host does.
+// A Collector pauses and resumes the garbage collector, whether this process or a host runs it.
 type Collector interface {
 	PauseCollector() error
 	ResumeCollector(context.Context) error
 }
 
-// Nodes are the simulated nodes, whether this process plays them or a host does.
+// Nodes controls the simulated nodes, whether this process or a host simulates them.
 type Nodes interface {
 	SetPodState(ctx context.Context, target kube.Object, state kubelet.State) error
 	SetNodeReady(ctx context.Context, name string, ready bool) error
 }
 
-// A Host is what a cluster offers to guests.
+// A Host holds the operations that the process which runs a cluster offers to its guests.
 type Host struct {
 	// A guest makes no other call until Describe says that the cluster has started.
 	Describe  func(context.Context) (Description, error)
@@ -42,7 +42,8 @@ type Host struct {
 	Collector Collector
 	Nodes     func() (Nodes, error)
 	Finisher  func() *cleanup.Finisher
-	// Reset is for a guest that has taken no baseline, and goes back to the cluster's start.
+	// Reset returns the cluster to its state at the start. It is used for a guest that has
+	// not taken a baseline of its own.
 	Reset  func(context.Context) error
 	Logger *logging.Logger
 }
@@ -58,12 +59,14 @@ type session struct {
 type server struct {
 	Host
 
-	// mu also keeps one guest's pause from being undone by another's leaving.
+	// mu guards sessions. It is also held while a guest pauses the garbage collector, so
+	// that another guest that disconnects at the same moment cannot undo the pause.
 	mu       sync.Mutex
 	sessions map[string]*session
 }
 
-// Serve accepts guests of the API server on a port, until stop is called.
+// Serve accepts guests until stop is called. port is the API server's port, by which guests
+// find the socket.
 func (h Host) Serve(guard *process.Guard, port string) (stop func() error, _ error) {
 	listener, err := socket.Listen(guard, port)
 	if err != nil {
@@ -112,7 +115,8 @@ func (m method[In, Out]) handle(mux *http.ServeMux, do func(context.Context, req
 	})
 }
 
-// holdSession ends when the guest's connection does, which the kernel arranges however the guest dies.
+// holdSession keeps a guest's session open, and streams the host's errors to the guest. The
+// session ends when the connection closes, which the kernel ensures however the guest dies.
 func (s *server) holdSession(w http.ResponseWriter, r *http.Request) {
 	id := r.URL.RawQuery
 	s.mu.Lock()
@@ -128,7 +132,8 @@ func (s *server) holdSession(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
-// endSession undoes what a guest that was killed has left behind.
+// endSession undoes a guest's pause and removes its webhooks. A guest that was killed has
+// had no chance to do so itself.
 func (s *server) endSession(ctx context.Context, id string) {
 	ended := s.forget(ctx, id)
 	if err := ended.webhooks.Remove(context.WithoutCancel(ctx), s.Finisher().Client); err != nil {
@@ -136,7 +141,8 @@ func (s *server) endSession(ctx context.Context, id string) {
 	}
 }
 
-// forget resumes a collector that no remaining guest has paused.
+// forget removes a session and returns it. If that guest had paused the garbage collector
+// and no remaining guest has, forget resumes it.
 func (s *server) forget(ctx context.Context, id string) *session {
 	s.mu.Lock()
 	defer s.mu.Unlock()

@@ -1,6 +1,8 @@
-// Package attach lets a test or a shell work with a cluster that another kcmenv process
-// hosts. The guest reads the audit log and the API server by itself. For what only the host
-// can do, such as pausing its collector, it sends JSON over HTTP on a private Unix socket.
+// Package attach lets a test or a shell command use a cluster that another kcmenv process runs. The
+// process that runs the cluster is the host, and one that attaches to it is a guest.
+//
+// A guest reads the audit log and talks to the API server directly. For what only the host can do,
+// such as pausing the garbage collector, it sends JSON over HTTP on a private Unix socket.
 package attach
 
 import (
@@ -16,41 +18,46 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// protocol must be raised when a guest and a host of different releases would misread each
-// other. That covers the calls below, and the audit policy. The describe call never changes.
+// protocol is the version of this protocol. Raise it whenever a guest and a host from different
+// releases would misunderstand each other, whether through a change to the calls below or to the
+// audit policy. The describe call carries the version, so it must never change.
 const protocol = 2
 
 // A Description is what a host tells each guest about its cluster.
 type Description struct {
 	Protocol int
-	// Starting is set, and nothing below is, until the cluster has started.
+	// Starting is true until the cluster has started. Meanwhile the fields below are empty.
 	Starting bool
-	// UID is that of the default namespace, which no other cluster has.
+	// UID is the UID of the default namespace, which identifies the cluster.
 	UID types.UID
-	// Verb is the command's verb that started the cluster.
+	// Verb is the kcmenv subcommand that started the cluster, such as "up".
 	Verb string
-	// Kubeconfig is for kcmenv's own user.
+	// Kubeconfig is for the user that kcmenv makes its own requests as.
 	Kubeconfig []byte
-	// Collector and Manager are who the controllers act as.
+	// Collector is the identity of the garbage collector, and Manager that of the other
+	// controllers.
 	Collector, Manager kube.Identity
-	// AuditLog is empty if the launcher has taken over auditing.
+	// AuditLog is the path of the audit log. It is empty if whatever launched the API
+	// server set its own audit flags.
 	AuditLog string
-	// Logs are the files of the processes' output.
+	// Logs are the paths of the processes' log files.
 	Logs []string
-	// Controllers are those that run. Available are those that could, and is empty if that is unknown.
+	// Controllers lists the controllers that run. Available lists all that the binary has,
+	// and is empty if that is unknown.
 	Controllers, Available []string
 
 	Nodes                                               int
 	FastNamespaceDeletion, FinishPodDeletion, PodsFirst bool
 }
 
-// A method is a path, with the types of its argument and its result.
+// A method is the URL path of a call. In and Out are the types of its argument and its result.
 type method[In, Out any] string
 
 type nothing struct{}
 
 const (
-	// sessionPath stays open for as long as the guest lives, and streams the host's errors to it.
+	// sessionPath is for the request that stays open for as long as the guest lives. The
+	// host streams its errors in the response.
 	sessionPath = "/session"
 
 	describe        method[nothing, Description]      = "/describe"
@@ -76,7 +83,8 @@ type request[In any] struct {
 type response[Out any] struct {
 	Result Out
 	Error  string
-	// TimedOut is set if the error wraps the end of the deadline, and Late holds the objects of a nodes.LateError.
+	// TimedOut is set if the error wraps context.DeadlineExceeded. Late holds the objects
+	// of a nodes.LateError.
 	TimedOut bool
 	Late     []kube.Object
 }
@@ -96,7 +104,7 @@ type nodeState struct {
 	Ready bool
 }
 
-// Port returns the port of a config's server, which labels the socket of its host.
+// Port returns the port of config's API server. The host's socket is named after it.
 func Port(config *rest.Config) string {
 	server, _, err := rest.DefaultServerUrlFor(config)
 	if err != nil {

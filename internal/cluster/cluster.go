@@ -1,5 +1,12 @@
-// Package cluster puts a plane together with what runs beside it. Every kind of
-// host starts along the same path, and stops by unwinding the same stack.
+// Package cluster combines a control plane (etcd and the API server, from package plane)
+// with what runs beside it, such as the controllers and the simulated nodes.
+//
+// Starting a cluster is a list of steps, which depends on how much of the cluster kcmenv
+// runs (see config.Host). A step that creates something pushes its clean-up onto a stack,
+// and both Stop and a failed start unwind that stack.
+//
+// A cluster that the kcmenv command runs is a host: other processes can attach to it as
+// guests. See package attach.
 package cluster
 
 import (
@@ -32,22 +39,25 @@ import (
 )
 
 const (
-	// auditPoll is how soon an action of the controllers is logged.
+	// auditPoll is how often the audit log is read, and so how soon a controller's action
+	// is logged.
 	auditPoll = 25 * time.Millisecond
-	// searchPatience is short, because the record waits for the answer.
+	// searchPatience limits the search for an object's owner. It is short because the
+	// deletion log is blocked until the search returns.
 	searchPatience = 2 * time.Second
 )
 
-// A Cluster is a started Environment, a ControllerManager that runs alone, or what the command works on.
+// A Cluster is the running state behind an Environment, a ControllerManager that is used by
+// itself, or an invocation of the kcmenv command.
 type Cluster struct {
 	config config.Config
-	// plane is nil under Inject.
+	// plane is nil for a cluster that Inject runs.
 	plane  *plane.Plane
 	logger *logging.Logger
 	record *audit.Record
-	// namespaces are those that kcmtest has made.
+	// namespaces tracks the namespaces that kcmtest has created.
 	namespaces report.Namespaces
-	// cleanups are run by Stop, the last first.
+	// cleanups are run by Stop, in reverse order.
 	cleanups []func() error
 	// started is closed once the controllers work.
 	started chan struct{}
@@ -66,16 +76,17 @@ type Cluster struct {
 	establisher *establish.Establisher
 	// guest is nil unless another kcmenv process runs the cluster.
 	guest *attach.Guest
-	// These two are nil without nodes.
+	// simulator and scheduler are nil without simulated nodes.
 	simulator *nodes.Simulator
 	scheduler *nodes.Scheduler
 	finisher  *cleanup.Finisher
 	baseline  cleanup.Baseline
 
 	mu sync.Mutex
-	// running is what may change later, when a test stops and starts the controllers.
+	// running can change after Start, because a test may stop and restart the controllers.
 	running running
-	// explained holds what the caller's waits have timed out on, on an existing cluster.
+	// explained holds the objects whose deletion a wait has timed out on, with the causes.
+	// It is filled only on a cluster that kcmenv did not start, for ExportLogs.
 	explained []explain.Explained
 }
 
@@ -108,7 +119,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 
 type step func(context.Context) error
 
-// take takes the steps in turn, until one fails or ctx ends.
+// take runs the steps in order, until one fails or ctx ends.
 func take(ctx context.Context, steps ...step) error {
 	for _, step := range steps {
 		if err := step(ctx); ctx.Err() != nil && !errors.Is(err, ctx.Err()) {
@@ -120,7 +131,7 @@ func take(ctx context.Context, steps ...step) error {
 	return nil
 }
 
-// Stop undoes as much as Start had done. Every step runs, whatever fails.
+// Stop undoes whatever Start has done so far. It runs every clean-up, even if some fail.
 func (c *Cluster) Stop() error {
 	c.exportArtifacts()
 	errs := []error{c.StopControllers()}
@@ -167,7 +178,8 @@ func (c *Cluster) startPlane(ctx context.Context) (err error) {
 	return err
 }
 
-// followRecord logs the controllers' actions as they happen.
+// followRecord starts a goroutine that follows the audit log, so that the controllers'
+// actions are logged as they happen.
 func (c *Cluster) followRecord() {
 	ctx, stop := context.WithCancel(context.Background())
 	done := make(chan struct{})
@@ -238,11 +250,13 @@ func (c *Cluster) install(ctx context.Context) error {
 	return err
 }
 
-// startOwnControllers takes the baseline meanwhile, because they mostly wait while they start.
+// startOwnControllers starts the controllers and takes the baseline, the list of objects that Reset
+// keeps. It does both at once, because the controllers spend most of their start waiting.
 func (c *Cluster) startOwnControllers(ctx context.Context) error {
 	group, ctx := errgroup.WithContext(ctx)
 	if len(c.config.Manager.Args.AsStrings(nil)) > 0 {
-		// The caller's flags may have them make accounts or a lease, which belong in the baseline.
+		// The caller's flags may make the controllers create service accounts or a lease.
+		// Those belong in the baseline, so take it afterwards.
 		group.SetLimit(1)
 	}
 	group.Go(func() error { return c.startChosenControllers(ctx) })
@@ -277,17 +291,20 @@ func (c *Cluster) explainer() explain.Cluster {
 	if c.guest != nil {
 		explainer.Fast, explainer.Nodes = c.guest.FastNamespaceDeletion, c.guest.Nodes > 0
 	}
-	// A stand-in explains only at the end, when the suite has stopped serving the webhooks that a dry run would blame.
+	// A stand-in explains stuck objects only at the end, when the suite has stopped serving
+	// its webhooks. A dry run would then wrongly blame those webhooks.
 	if c.config.Host == config.Injected {
 		explainer.MayProbe = never
 	}
 	return explainer
 }
 
-// Existing reports whether something else started the cluster and its controllers, so that it outlives Stop.
+// Existing reports whether something else started the cluster and its controllers. Such a
+// cluster keeps running after Stop.
 func (c *Cluster) Existing() bool {
 	return c.config.Host == config.Existing || c.config.Host == config.Visited
 }
 
-// Foreign reports whether an existing cluster is not the command's either. Nothing is ever forced there.
+// Foreign reports whether the cluster is an existing one that no kcmenv process hosts.
+// kcmenv never forces a deletion on such a cluster.
 func (c *Cluster) Foreign() bool { return c.Existing() && c.guest == nil }

@@ -19,23 +19,24 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// A choice is a kube-controller-manager, and the controllers to run with it.
+// A choice is a kube-controller-manager binary and the controllers to run with it.
 type choice struct {
 	binary    string
 	version   binaries.Version
 	selection controllers.Selection
-	// available are the controllers that the binary has, if it was asked.
+	// available lists the controllers that the binary has. It is empty if the binary was not asked.
 	available []string
 }
 
-// running is the controllers as they run now. manager is nil if none do.
+// running describes the controllers that are running now. manager is nil if there are none.
 type running struct {
 	manager   *kcm.Manager
 	binary    string
 	podsFirst bool
 }
 
-// findBinaries settles what runs, so that a bad setting fails before any process starts.
+// findBinaries chooses the binaries and the controllers, so that a bad setting fails before
+// any server starts.
 func (c *Cluster) findBinaries(ctx context.Context) error {
 	request := c.config.Binaries
 	none, err := controllers.Preselect(c.config.HasNodes(), c.config.Lists...)
@@ -56,7 +57,7 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 	if c.paths, c.serverVersion, c.chosen.version = found.Paths, found.Server, found.Server; err != nil {
 		return err
 	}
-	// Each of these costs a process start, so they run side by side.
+	// Each of these may have to run a binary, so they are done concurrently.
 	group, ctx := errgroup.WithContext(ctx)
 	if !none {
 		group.Go(func() (err error) {
@@ -73,7 +74,8 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 	return group.Wait()
 }
 
-// choose asks the binary which controllers it has, unless every version has those that are wanted.
+// choose selects the controllers to run. It asks the binary which controllers it has,
+// unless all the wanted ones exist in every version.
 func (c *Cluster) choose(ctx context.Context, cfg config.Config, binary string, version binaries.Version) (choice, error) {
 	selection, err := controllers.Select(controllers.KnownCatalog().WithNodes(c.config.HasNodes()), cfg.Lists...)
 	var catalog controllers.Catalog
@@ -105,7 +107,8 @@ func (c *Cluster) learnVersion(ctx context.Context) error {
 	return err
 }
 
-// askServer adds what the API server says of itself to what its flags say, if those are known.
+// askServer returns the API server's version and the facts about it. The facts come from
+// its flags, if those are known, and from its version endpoint.
 func (c *Cluster) askServer(ctx context.Context) (version string, facts flags.ServerFacts, err error) {
 	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
 	defer cancel()
@@ -151,7 +154,7 @@ func (c *Cluster) StartControllers(ctx context.Context, cfg config.Config) error
 	if err != nil {
 		return err
 	}
-	// Two of one controller would work against each other.
+	// Leave out the controllers that the host runs, since two copies would work against each other.
 	if c.guest != nil {
 		chosen.selection = chosen.selection.Without(c.guest.Controllers)
 	}
@@ -177,7 +180,8 @@ func (c *Cluster) runControllers(ctx context.Context, cfg config.Config, chosen 
 	return err
 }
 
-// StopControllers stops the controllers if they run, and reports a process that had died.
+// StopControllers stops the controllers if they are running. It returns an error if one of
+// their processes had already died.
 func (c *Cluster) StopControllers() error {
 	c.mu.Lock()
 	manager := c.running.manager
@@ -209,10 +213,10 @@ func (c *Cluster) Collector() attach.Collector {
 // Manager returns the running controllers, or nil.
 func (c *Cluster) Manager() *kcm.Manager { return c.now().manager }
 
-// ManagerBinary returns the kube-controller-manager that was last started, or "".
+// ManagerBinary returns the path of the kube-controller-manager that was last started, or "".
 func (c *Cluster) ManagerBinary() string { return c.now().binary }
 
-// Serves reports whether cfg leads to this cluster's API server.
+// Serves reports whether cfg points to this cluster's API server.
 func (c *Cluster) Serves(cfg *rest.Config) bool {
 	theirs, _, err := rest.DefaultServerUrlFor(cfg)
 	ours, _, ourErr := rest.DefaultServerUrlFor(c.server.Own)

@@ -18,7 +18,8 @@ import (
 
 const exportTimeout = 10 * time.Second
 
-// ExportLogs writes each process's log, the record, and what is still terminating.
+// ExportLogs writes each process's log, the deletion log, and a list of what is still
+// terminating into dir.
 func (c *Cluster) ExportLogs(dir string) error {
 	if dir == "" {
 		return errors.New("export logs: no folder was given")
@@ -51,8 +52,10 @@ func (c *Cluster) ExportLogs(dir string) error {
 	return nil
 }
 
-// terminating keeps to what the caller has asked about where the rest belongs to other
-// people. It does not explain such an object again, which could take listing every kind.
+// terminating describes the objects that are still terminating. A cluster that kcmenv did
+// not start also holds other people's objects, so there it covers only kcmtest's namespaces
+// and the objects that a wait has timed out on. For those objects it reuses the wait's
+// explanation, because a new one could require listing every kind.
 func (c *Cluster) terminating(ctx context.Context) (string, error) {
 	if !c.Foreign() {
 		return c.explainer().Terminating(ctx, []string{metav1.NamespaceAll}, nil)
@@ -70,12 +73,13 @@ func joinLines(lines []string) string {
 	return strings.Join(lines, "\n") + "\n"
 }
 
-// exportArtifacts only warns, because CI sets ARTIFACTS for every job, and a suite that passes must not fail over it.
+// exportArtifacts exports the logs if an artifacts folder is set. A failure is only a warning,
+// because CI sets ARTIFACTS for every job, and the export must not fail a passing suite.
 func (c *Cluster) exportArtifacts() {
 	if c.config.Artifacts == "" || c.guard == nil || c.config.Host == config.Alone || c.config.Host == config.Visited {
 		return
 	}
-	// The guarded folder's name is unique among the environments that run now.
+	// The temporary folder's name is unique among the environments that are running now.
 	if err := c.ExportLogs(filepath.Join(c.config.Artifacts, filepath.Base(c.guard.Dir())+time.Now().Format("-20060102-150405"))); err != nil {
 		c.logger.Warn(err, "the logs were not exported; set ARTIFACTS to a folder that can be written to")
 	}

@@ -10,7 +10,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// findHost looks for the kcmenv process that runs an API server which this one did not start.
+// findHost looks for another kcmenv process that runs this API server, and attaches to it
+// if there is one.
 func (c *Cluster) findHost(ctx context.Context) error {
 	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
 	defer cancel()
@@ -20,12 +21,13 @@ func (c *Cluster) findHost(ctx context.Context) error {
 	return nil
 }
 
-// joinHost makes a cluster of another kcmenv process's work like one of this process's own.
+// joinHost sets up the host's credentials and logs, so that the host's cluster works like
+// one that this process started.
 func (c *Cluster) joinHost(context.Context) (err error) {
 	if c.guest == nil {
 		return nil
 	}
-	// As kcmenv's own user, its requests stay out of the record.
+	// Use kcmenv's own user, whose requests stay out of the deletion log.
 	c.server.Own, c.server.CollectorUser, c.server.ManagerUser = c.guest.Own, c.guest.Collector, c.guest.Manager
 	if c.client, err = kube.NewClient(c.server.Own); err != nil {
 		return err
@@ -56,7 +58,7 @@ func (c *Cluster) followHostsAudit() (err error) {
 		return err
 	}
 	c.onStop(c.server.Audit.Close)
-	// A question from the shell is about what has happened already.
+	// A shell command asks about what has already happened, so it reads the log from the start.
 	if c.config.Host == config.Visited {
 		return nil
 	}
@@ -64,7 +66,8 @@ func (c *Cluster) followHostsAudit() (err error) {
 	return c.server.Audit.SkipPast()
 }
 
-// answerForWebhooks has Stop remove them, or else the host, if this process dies first.
+// answerForWebhooks arranges for the installed webhooks to be removed: by Stop, or by the
+// host if this process dies first.
 func (c *Cluster) answerForWebhooks() error {
 	installed := c.plane.Webhooks()
 	c.onStop(func() error { return installed.Remove(context.Background(), c.client) })

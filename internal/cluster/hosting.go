@@ -13,7 +13,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// acceptGuests only warns if it fails, because the cluster works without them.
+// acceptGuests lets other processes attach to the cluster. A failure is only a warning,
+// because the cluster works without guests.
 func (c *Cluster) acceptGuests(port string) {
 	host := attach.Host{
 		Describe: c.describe, Status: c.status, Collector: hostedCollector{c}, Nodes: c.simulated, Logger: c.logger,
@@ -26,7 +27,8 @@ func (c *Cluster) acceptGuests(port string) {
 	}
 }
 
-// offer lets other processes attach to a cluster of the command's. One that a test has started stays that test's own.
+// offer accepts guests if the kcmenv command started the cluster. A cluster that a test
+// started stays private to that test.
 func (c *Cluster) offer(context.Context) error {
 	if c.config.Verb != "" {
 		c.acceptGuests(attach.Port(c.server.Own))
@@ -34,12 +36,14 @@ func (c *Cluster) offer(context.Context) error {
 	return nil
 }
 
-// resetForShell also restores the CRDs that the cluster started with, which a suite that attaches replaces with its own.
+// resetForShell resets the cluster for a shell command. It also restores the CRDs that the
+// cluster started with, because a suite that attaches replaces them with its own.
 func (c *Cluster) resetForShell(ctx context.Context) error {
 	if c.config.Host == config.Injected {
 		return c.Reset(ctx)
 	}
-	// A conversion webhook that nobody serves would hold the reset up. A failure shows in the second attempt.
+	// Restore the CRDs first too, because a conversion webhook that nobody serves would
+	// block the reset. If this fails, the second Reinstall reports the error.
 	_ = c.plane.Reinstall(ctx)
 	if err := c.Reset(ctx); err != nil {
 		return err
@@ -71,7 +75,8 @@ func (c *Cluster) describe(ctx context.Context) (d attach.Description, err error
 	return d, err
 }
 
-// A hostedCollector is the collector as guests see it, whose own variables have no say in whether it runs.
+// A hostedCollector is the garbage collector as guests see it. A guest's environment
+// variables do not affect whether it runs, so the errors point to the host's flags.
 type hostedCollector struct{ *Cluster }
 
 func (h hostedCollector) with(do func(attach.Collector) error) error {

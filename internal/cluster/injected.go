@@ -12,22 +12,25 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
-// Prepare fetches what Inject would, and checks the settings. server is the real kube-apiserver.
+// Prepare downloads the binaries that Inject would need, and checks the settings. server is
+// the path of the real kube-apiserver.
 func Prepare(ctx context.Context, cfg config.Config, server string) error {
 	c := newCluster(cfg, nil)
 	c.paths = map[string]string{binaries.APIServer: server}
 	return c.findBinaries(ctx)
 }
 
-// Inject runs server with another launcher's command line, and the rest of a cluster beside it,
-// until ctx ends or something fails. If ctx ends first, lastLook is given the cluster as it then is.
+// Inject runs the kube-apiserver at the path server, with the arguments that a launcher
+// such as envtest gave to its stand-in, and runs the rest of a cluster beside it. It
+// returns when ctx ends or something fails. If ctx ends first, Inject calls lastLook before
+// it stops the cluster, so that the caller can inspect the final state.
 func Inject(ctx context.Context, cfg config.Config, server string, args []string, lastLook func(*Cluster)) error {
 	c := newCluster(cfg, nil)
 	c.paths, c.baseline = map[string]string{binaries.APIServer: server}, cleanup.LaunchersBaseline()
 	if err := c.makeGuard(ctx); err != nil {
 		return err
 	}
-	c.serverVersion, _ = binaries.ServerVersion(ctx, server) // The launch tells better what is wrong with it.
+	c.serverVersion, _ = binaries.ServerVersion(ctx, server) // Launch gives a better error.
 	launched, err := plane.Launch(c.planeOptions(), args)
 	if err != nil {
 		return errors.Join(err, c.Stop())
@@ -50,13 +53,15 @@ func Inject(ctx context.Context, cfg config.Config, server string, args []string
 			lastLook(c)
 		}
 	}); serving.Err() != nil {
-		err = nil // It was interrupted. If the server's death did that, Stop reports it.
+		err = nil // The error is only the interruption. If the server died, Stop reports that.
 	}
 	return errors.Join(err, c.Stop())
 }
 
-// serveLaunched cannot hold the launcher back, which goes on as soon as the server is healthy.
-// So the binaries are checked while the server starts, and all but the controllers work before it is healthy.
+// serveLaunched starts the rest of the cluster, and runs it until ctx ends. It cannot make
+// the launcher wait, and the launcher proceeds as soon as the API server is healthy. So it
+// checks the binaries while the server starts, and has everything but the controllers
+// working before the server is healthy.
 func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, lastLook func()) error {
 	awaitServing := func(ctx context.Context) (err error) {
 		ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
@@ -70,7 +75,8 @@ func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, l
 		return err
 	}
 
-	// A short test may end while the controllers are starting, and they must outlast the last look.
+	// A short test may end while the controllers are still starting. They must keep running
+	// until lastLook returns, so their context does not end with ctx.
 	starting, abandon := context.WithCancel(context.WithoutCancel(ctx))
 	group, failed := errgroup.WithContext(starting)
 	group.Go(func() error {

@@ -15,8 +15,9 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// startNodes comes before the caller's webhooks, which are not served yet and could refuse a node.
-// The scheduler then starts up beside the later steps.
+// startNodes registers the simulated nodes and starts the scheduler, without waiting for
+// it. It must run before the caller's webhooks are installed, because those are not served
+// yet and could refuse a node.
 func (c *Cluster) startNodes(ctx context.Context) (err error) {
 	if !c.config.HasNodes() {
 		return nil
@@ -45,7 +46,7 @@ func (c *Cluster) awaitScheduler(ctx context.Context) error {
 	return c.scheduler.AwaitStart(ctx, c.config.StartTimeout)
 }
 
-// simulated returns the simulated nodes, or why there are none.
+// simulated returns the simulated nodes, or an error that says why there are none.
 func (c *Cluster) simulated() (attach.Nodes, error) {
 	switch {
 	case c.guest != nil && c.guest.Nodes > 0:
@@ -61,7 +62,7 @@ func (c *Cluster) simulated() (attach.Nodes, error) {
 	}
 }
 
-// SetPodState steers a pod, the live pods of a workload, or the pods of a namespace.
+// SetPodState sets the state of a pod, of a workload's live pods, or of a namespace's pods.
 func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text string) error {
 	began := time.Now()
 	state, err := kubelet.ParseState(text)

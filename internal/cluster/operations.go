@@ -33,7 +33,8 @@ func (c *Cluster) WaitForReady(ctx context.Context, objects ...client.Object) er
 	return c.explainer().WaitForReady(ctx, c.scheme, objects...)
 }
 
-// DeleteAndWait deletes an object, and waits for it and for all that goes with it.
+// DeleteAndWait deletes an object, and waits for it and for the dependents that are deleted
+// with it.
 func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, options metav1.DeleteOptions) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
@@ -58,7 +59,8 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 	return c.waited(err)
 }
 
-// waited has what the controllers did during a wait logged before the wait returns.
+// waited finishes a wait for deletion, and returns the wait's error. It catches up with the
+// audit log, so that what the controllers did is logged before the wait returns.
 func (c *Cluster) waited(err error) error {
 	if c.server.Audit != nil {
 		c.server.Audit.CatchUp()
@@ -105,8 +107,9 @@ func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedNam
 	}.AccountConfig(ctx)
 }
 
-// runs reports whether a controller that sets things up is at work. On an
-// existing cluster, the only sign is what it has set up before.
+// runs reports whether a controller that sets things up, such as the service account
+// controller, is running. On a cluster that kcmenv did not start, the only evidence is what
+// the controller has set up before.
 func (c *Cluster) runs(ctx context.Context, controller string) bool {
 	if !c.Foreign() {
 		return c.status(controller).Runs()
@@ -137,7 +140,8 @@ func (c *Cluster) AwaitNamespace(ctx context.Context, name string) error {
 	return kcm.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.runs(ctx, controller) }, name, c.logger)
 }
 
-// RemoveNamespace deletes a namespace and waits for it, by the fast path where that is allowed.
+// RemoveNamespace deletes a namespace and waits until it is gone. On a cluster that kcmenv started,
+// it empties and finalizes the namespace without waiting for the namespace controller.
 func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespace) error {
 	o := kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}
 	if err := c.client.Delete(ctx, o, metav1.DeleteOptions{}); err != nil {
@@ -153,5 +157,5 @@ func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespa
 	return c.WaitForDeletion(ctx, namespace)
 }
 
-// Reporter returns what writes the reports of failed tests.
+// Reporter returns the Reporter that writes the reports for failed tests.
 func (c *Cluster) Reporter() *report.Reporter { return c.reporter }

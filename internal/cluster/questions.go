@@ -7,7 +7,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// Why explains one object. kind is as kubectl takes it.
+// Why explains the state of one object. kind may have any form that kubectl accepts.
 func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string, error) {
 	o, err := c.client.Lookup(ctx, kind, namespace, name)
 	if err != nil {
@@ -20,7 +20,8 @@ func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string
 	return explainer.Why(ctx, o), nil
 }
 
-// Survey explains all the objects in a scope. Nobody has named them, so on a foreign cluster it makes no dry runs.
+// Survey explains all the objects in a scope. On a cluster that kcmenv did not start, it
+// makes no dry-run requests, because the user has not named any of these objects.
 func (c *Cluster) Survey(ctx context.Context, scope explain.Scope) (explain.Findings, error) {
 	explainer := c.explainer()
 	if c.Foreign() {

@@ -13,7 +13,8 @@ func startItWith(verb, flag string) string {
 	return fmt.Sprintf(`start it with "kcmenv %s %s"`, verb, flag)
 }
 
-// warnAsGuest tells of the settings that only the host could honour, and does not.
+// warnAsGuest warns about each of the guest's settings that only the host could honour, and
+// that the host was not started with.
 func (c *Cluster) warnAsGuest() {
 	host := c.guest
 	warn := func(problem, flag string) { c.logger.Warn(errors.New(startItWith(host.Verb, flag)), problem) }
@@ -30,7 +31,7 @@ func (c *Cluster) warnAsGuest() {
 		c.logger.Warn(errors.New("to use them, unset UseExistingCluster and USE_EXISTING_CLUSTER"), "the controller manager's flags do nothing on an attached cluster")
 	}
 
-	// Missing nodes have had their warning, which also covers the controllers that come with them.
+	// If the host has no nodes, the warning above also covers the controllers that come with nodes.
 	wanted, err := controllers.Select(controllers.KnownCatalog().WithNodes(c.config.Nodes > 0 && host.Nodes > 0), c.config.Lists...)
 	if err != nil {
 		c.logger.Warn(err, "the attached cluster's controllers cannot be compared with those asked for")
@@ -42,7 +43,8 @@ func (c *Cluster) warnAsGuest() {
 	if len(lacking) > 0 {
 		warn("the attached cluster lacks "+strings.Join(lacking, ", "), "--controllers "+signed("+", lacking))
 	}
-	// Other suites may need further controllers. Only one that runs by default can have been taken out on purpose.
+	// Extra controllers get no warning, since other suites may need them. The exception is
+	// a default controller, which this suite must have turned off on purpose.
 	unwanted := slices.DeleteFunc(controllers.Basic(), func(name string) bool { return wanted.Has(name) || !slices.Contains(host.Controllers, name) })
 	if len(unwanted) > 0 {
 		warn("the attached cluster also runs "+strings.Join(unwanted, ", "), "--controllers="+signed("-", unwanted))
@@ -57,7 +59,8 @@ func signed(sign string, names []string) string {
 	return strings.Join(terms, ",")
 }
 
-// warnAlone tells of the variables that take more than a controller manager.
+// warnAlone warns about environment variables that have no effect on a ControllerManager
+// that is used by itself.
 func (c *Cluster) warnAlone() {
 	warn := func(unmet bool, variable string) {
 		if unmet {
