@@ -20,10 +20,12 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// stuckLines is where an explanation takes up no further object.
+// stuckLines limits the explanation of stuck objects. After this many lines, the remaining
+// objects are only counted.
 const stuckLines = 6
 
-// sections returns what the report could say, with the likeliest cause of a failure first.
+// sections returns the report's sections before shortening, with the likeliest cause of a
+// failure first.
 func (w Window) sections(ctx context.Context) []Section {
 	objects, unreadable := w.testsObjects(ctx)
 	stuck := w.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), stuckLines)
@@ -44,7 +46,8 @@ func (w Window) sections(ctx context.Context) []Section {
 	}
 }
 
-// testsObjects returns what has been written or read in the window, with all that it owns, and what could not be listed.
+// testsObjects returns the objects that were written or read during the window, and
+// everything that they own. unreadable holds a message for each failure to list.
 func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unreadable []string) {
 	w.syncRecord()
 	for _, namespace := range w.scopes() {
@@ -77,7 +80,8 @@ func withDependents(all []kube.Object, wanted func(kube.Object) bool) []kube.Obj
 	return kube.Filter(all, func(o kube.Object) bool { return kept.Has(o.UID) })
 }
 
-// failures goes back before the window if a death back then may still matter.
+// failures returns the errors that kcmenv logged during the window. If the cluster is unreadable or
+// a controller is dead, it includes earlier errors too, since one may be the cause.
 func (w Window) failures(unreadable bool) (entries []string) {
 	since := w.opened
 	if unreadable || slices.ContainsFunc(controllers.Basic(), func(name string) bool { return w.Status(name).State == controllers.Dead }) {
@@ -89,7 +93,8 @@ func (w Window) failures(unreadable bool) (entries []string) {
 	return entries
 }
 
-// denials leaves out those that the explanation of a stuck object gives.
+// denials returns the RBAC denials in the window, except those that the explanation of a
+// stuck object already gives.
 func (w Window) denials(ctx context.Context, stuck []string) (entries []string) {
 	if w.Audit == nil {
 		return nil
@@ -106,8 +111,9 @@ func (w Window) denials(ctx context.Context, stuck []string) (entries []string) 
 	return entries
 }
 
-// coversDenial takes one across the cluster to be every test's business, because it keeps an
-// operator's cache from filling. An account in another test's namespace is the exception.
+// coversDenial reports whether a denial concerns this test. A cluster-wide denial concerns
+// every test, because it keeps an operator's cache from syncing. The exception is a denial
+// to a service account in another test's namespace.
 func (w Window) coversDenial(denial audit.Denial) bool {
 	if denial.Namespace != "" {
 		return w.covers(denial.Namespace)
@@ -135,7 +141,7 @@ func (w Window) warnings(ctx context.Context) (entries []string) {
 	return entries
 }
 
-// loggedErrors returns the errors that name something that the test has used.
+// loggedErrors returns the errors in the processes' logs that mention one of the test's objects.
 func (w Window) loggedErrors(objects []kube.Object) (entries []string) {
 	var names []string
 	for _, o := range objects {
@@ -150,7 +156,7 @@ func (w Window) loggedErrors(objects []kube.Object) (entries []string) {
 			// Controllers log a lost race as an error, and then simply try again.
 			routine := strings.Contains(line, "the object has been modified") || strings.Contains(line, "not found") || strings.Contains(line, "being terminated")
 			if !routine && slices.ContainsFunc(names, func(name string) bool { return strings.Contains(line, name) }) {
-				// One line a process is enough, since a failure repeats with each retry.
+				// One line for each process is enough, since a failure repeats with each retry.
 				entries = append(entries, log.Name()+": "+strings.TrimSpace(process.Tail(process.Redact(line), 1)))
 				break
 			}

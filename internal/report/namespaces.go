@@ -7,7 +7,7 @@ import (
 	"sync"
 )
 
-// A Test is a test or a spec.
+// A Test is a Go test or a Ginkgo spec.
 type Test struct {
 	Name string
 	// Alone is set if no other test of this process runs at the same time, as in Ginkgo.
@@ -19,11 +19,12 @@ func (t Test) contains(other Test) bool {
 	return t.Name == other.Name || strings.HasPrefix(other.Name, t.Name+"/")
 }
 
-// Namespaces tells which test each namespace from kcmtest belongs to. The zero value is empty.
+// Namespaces tracks which test owns each namespace that kcmtest created. The zero value is empty.
 type Namespaces struct {
 	mu   sync.Mutex
 	live map[string]Test
-	// ended holds those that have been reported on, or whose test has passed.
+	// ended holds the namespaces that have been cleaned up. Each has already been reported
+	// on, unless its test passed.
 	ended   map[string]bool
 	waiting []waiter
 }
@@ -43,7 +44,8 @@ func (n *Namespaces) Add(namespace string, test Test) {
 	n.live[namespace] = test
 }
 
-// End notes that a namespace has been cleaned up, and runs what has waited for that.
+// End notes that a namespace has been cleaned up. If it was its test's last, End runs the
+// functions that were passed to AfterTheLast for that test.
 func (n *Namespaces) End(namespace string) {
 	n.mu.Lock()
 	test := n.live[namespace]
@@ -53,7 +55,7 @@ func (n *Namespaces) End(namespace string) {
 	n.releaseIfDone(test)
 }
 
-// AfterTheLast runs a function once a test has no namespace left, which may be now.
+// AfterTheLast calls run once the test has no namespace left, or at once if it has none now.
 func (n *Namespaces) AfterTheLast(test Test, run func()) {
 	n.mu.Lock()
 	n.waiting = append(n.waiting, waiter{test: test, run: run})
@@ -61,8 +63,9 @@ func (n *Namespaces) AfterTheLast(test Test, run func()) {
 	n.releaseIfDone(test)
 }
 
-// StopWaiting runs what earlier specs have left waiting. A namespace that a Ginkgo
-// container made in BeforeAll passes for that of its first spec, and outlives it.
+// StopWaiting runs the functions that earlier Ginkgo specs passed to AfterTheLast and that
+// are still waiting. This is needed because a namespace created in a container's BeforeAll
+// appears to belong to the container's first spec, but outlives that spec.
 func (n *Namespaces) StopWaiting() { n.release(func(waiting Test) bool { return waiting.Alone }) }
 
 func (n *Namespaces) releaseIfDone(test Test) {
@@ -71,7 +74,7 @@ func (n *Namespaces) releaseIfDone(test Test) {
 	})
 }
 
-// release runs the waiters that are due, in the order in which they came.
+// release runs the waiting functions that are due, in the order in which they were added.
 func (n *Namespaces) release(due func(Test) bool) {
 	n.mu.Lock()
 	i := slices.IndexFunc(n.waiting, func(w waiter) bool { return due(w.test) })
@@ -82,12 +85,14 @@ func (n *Namespaces) release(due func(Test) bool) {
 	run := n.waiting[i].run
 	n.waiting = slices.Delete(n.waiting, i, i+1)
 	n.mu.Unlock()
-	// The rest run even if this one fails its spec, which Ginkgo does by panicking.
+	// Deferred, so that the rest run even if this one fails its spec, which Ginkgo does by
+	// panicking.
 	defer n.release(due)
 	run()
 }
 
-// usedBy reports whether kcmtest made a namespace, and if so whether a test may be using it.
+// usedBy reports whether a test may be using a namespace, and whether kcmtest created that
+// namespace at all.
 func (n *Namespaces) usedBy(namespace string, test Test) (used, known bool) {
 	n.mu.Lock()
 	defer n.mu.Unlock()
@@ -95,7 +100,7 @@ func (n *Namespaces) usedBy(namespace string, test Test) (used, known bool) {
 	return live && (test.Alone || owner.contains(test)), live || n.ended[namespace]
 }
 
-// Live returns those that have not been cleaned up yet.
+// Live returns the namespaces that have not been cleaned up yet.
 func (n *Namespaces) Live() []string {
 	n.mu.Lock()
 	defer n.mu.Unlock()

@@ -10,10 +10,10 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// lastMoment is how soon before the report a NotFound is likely to be what failed the test.
+// lastMoment is how recent a NotFound must be to count as a likely cause of the test's failure.
 const lastMoment = 2 * time.Second
 
-// recorded is the entries that come from the record, by section.
+// recorded holds the report's entries that come from the deletion log, by section.
 type recorded struct{ habits, races, missed, pending, deleted []string }
 
 func (w Window) recorded() (r recorded) {
@@ -25,7 +25,7 @@ func (w Window) recorded() (r recorded) {
 			continue
 		}
 		entry := habit.String()
-		// Several objects often meet with one habit, whose cure is given once.
+		// Several objects often show the same habit, so give each cure only once.
 		if !cured[habit.Cure] {
 			entry += "\n  Cure: " + habit.Cure
 		}
@@ -50,7 +50,8 @@ func (w Window) recorded() (r recorded) {
 			r.missed = append(r.missed, action.String())
 		}
 	}
-	// A suite's own tear-down comes before the report, and may have taken the pods with it.
+	// The suite's own tear-down runs before the report, and may already have deleted the
+	// pods that were not ready.
 	if len(pending) > 0 && !w.Nodes {
 		r.pending = []string{fmt.Sprintf("%s: was still Pending when it was deleted, because there is no scheduler and no kubelet, and nobody wrote its status",
 			explain.NameGroup("Pod", kube.QualifiedName(pending[0].Namespace, pending[0].Name), len(pending)))}

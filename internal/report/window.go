@@ -1,4 +1,5 @@
-// Package report tells a test that has failed what happened in the cluster while it ran.
+// Package report writes the report for a failed test: what happened in the cluster while the test
+// ran. A [Window] is opened when the test begins, and decides what belongs in its report.
 package report
 
 import (
@@ -17,7 +18,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// openPatience keeps an outage that a suite has arranged from holding up each of its tests.
+// openPatience limits the request that Open makes, so that a suite which has stopped the
+// API server on purpose is not delayed for long in each test.
 const openPatience = 2 * time.Second
 
 // A Reporter writes the reports of all the tests on one cluster.
@@ -34,21 +36,22 @@ type Reporter struct {
 	printed []printed
 }
 
-// A Window is the part of the cluster's life that belongs to one test.
+// A Window is the part of a cluster's activity that belongs to one test: what has happened
+// since the window was opened, in the namespaces that it covers.
 type Window struct {
 	*Reporter
 	test Test
 	// namespace, if set, is the only one that the window covers.
 	namespace string
 	opened    time.Time
-	// version is the cluster's resource version at that time, or zero if that is unknown.
+	// version is the cluster's resource version when the window was opened, or zero if unknown.
 	version uint64
 	logs    map[*process.Log]int64
 	// others is what Others returned when the report began.
 	others []string
 }
 
-// Open begins a window on everything but the namespaces of other tests.
+// Open opens a window that covers everything except the namespaces of other tests.
 func (r *Reporter) Open(test Test) Window {
 	ctx, cancel := context.WithTimeout(context.Background(), openPatience)
 	defer cancel()
@@ -59,17 +62,18 @@ func (r *Reporter) Open(test Test) Window {
 	return w
 }
 
-// OpenAtStart is Open for a cluster that was started during the test.
+// OpenAtStart is like Open, but the window reaches back to the cluster's start. It is for a
+// cluster that was started during the test.
 func (r *Reporter) OpenAtStart(test Test) Window { return Window{Reporter: r, test: test} }
 
-// OpenNamespace begins a window on a namespace that a test has just made.
+// OpenNamespace opens a window that covers only a namespace that the test has just created.
 func (r *Reporter) OpenNamespace(test Test, namespace string) Window {
 	r.Namespaces.Add(namespace, test)
 	return r.open(test, namespace)
 }
 
 func (r *Reporter) open(test Test, namespace string) Window {
-	// What is still unread belongs to the test before.
+	// Audit events that are still unread belong to the previous test.
 	r.syncRecord()
 	r.Record.BeginTest()
 	r.Namespaces.StopWaiting()
@@ -86,19 +90,20 @@ func (r *Reporter) syncRecord() {
 	}
 }
 
-// versionOf gives zero for an aggregated API server's version that is no number.
+// versionOf parses a resource version. It returns zero for one that is not a number, as an
+// aggregated API server's may be.
 func versionOf(resourceVersion string) uint64 {
 	version, _ := strconv.ParseUint(resourceVersion, 10, 64)
 	return version
 }
 
-// covers reports whether a namespace is the test's business. "" stands for what has no namespace.
+// covers reports whether the window includes a namespace. "" stands for cluster-scoped objects.
 func (w Window) covers(namespace string) bool {
 	if w.namespace != "" {
 		return namespace == w.namespace
 	}
 	used, known := w.Namespaces.usedBy(namespace, w.test)
-	// The rest of an existing cluster belongs to other people.
+	// On a cluster that kcmenv did not start, everything else belongs to other people.
 	return used || !known && !w.Existing && !slices.Contains(w.others, namespace)
 }
 
@@ -115,7 +120,7 @@ func (w Window) scopes() (namespaces []string) {
 	return namespaces
 }
 
-// home returns the namespace that an object is in, or that it is.
+// home returns an object's namespace or, if the object is a Namespace, its name.
 func home(resource, namespace, name string) string {
 	if resource == "namespaces" {
 		return name

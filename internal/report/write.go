@@ -11,12 +11,13 @@ import (
 )
 
 const (
-	// maxLines leaves room for the last sections' titles and first entries within 40 lines.
+	// maxLines is the length after which each further section shows only its title and
+	// first entry. This keeps a report within about 40 lines.
 	maxLines        = 26
 	linesPerSection = 7
 )
 
-// The titles that the command's report has too.
+// These section titles are also used in the report of "kcmenv inject".
 const (
 	HabitsTitle  = "Habits that a real garbage collector breaks"
 	RacesTitle   = "Requests that lost a race with the garbage collector"
@@ -32,7 +33,7 @@ type Section struct {
 	Whole bool
 }
 
-// Lines returns the sections that have entries, shortened to fit on a screen.
+// Lines formats the sections that have entries, shortened to fit on a screen.
 func Lines(sections []Section) (lines []string) {
 	for _, s := range sections {
 		lines = append(lines, s.lines(min(linesPerSection, maxLines-len(lines)))...)
@@ -40,15 +41,15 @@ func Lines(sections []Section) (lines []string) {
 	return lines
 }
 
-// printed is the entries of one report.
+// printed holds the entries of a report that has been printed, so that they are not repeated.
 type printed struct {
 	test    Test
 	at      time.Time
 	entries sets.Set[string]
 }
 
-// Report returns what happened in the window, or "" if there is nothing that the test
-// has not been told. current is the test that it is printed for.
+// Report returns what happened in the window, or "" if all of it has already been reported.
+// current is the test that the report is printed for.
 func (w Window) Report(ctx context.Context, current Test) string {
 	if w.Others != nil {
 		w.others = w.Others()
@@ -78,7 +79,7 @@ func (w Window) Report(ctx context.Context, current Test) string {
 	return "kcmenv: what happened during this test\n" + strings.Join(lines, "\n")
 }
 
-// lines gives at least one entry, and then as many as there is room for.
+// lines formats the section in about room lines. It always includes the first entry.
 func (s Section) lines(room int) (lines []string) {
 	for i, entry := range s.Entries {
 		if i == 0 {
@@ -93,7 +94,8 @@ func (s Section) lines(room int) (lines []string) {
 	return lines
 }
 
-// told returns what has been printed, within the window, for a test or its subtests.
+// told returns the entries that have been printed for a test or its subtests since the
+// window was opened.
 func (w Window) told(test Test) sets.Set[string] {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -106,7 +108,7 @@ func (w Window) told(test Test) sets.Set[string] {
 	return told
 }
 
-// Abridge takes the lines out of an explanation that a report has already given.
+// Abridge removes from an explanation the lines that a report has already printed.
 func (w Window) Abridge(explanation string, current Test) string {
 	told, lines := w.told(current), strings.Split(explanation, "\n")
 	kept := slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return told.Has(strings.TrimSpace(line)) })

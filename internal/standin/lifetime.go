@@ -16,7 +16,8 @@ const launcherPoll = 50 * time.Millisecond
 
 var errOrphaned = errors.New("the launcher has ended")
 
-// lifetime ends with the launcher or the Session, unless the cluster is to be kept.
+// lifetime returns a context that ends when the launcher exits or the Session ends. With
+// KCM_KEEP_CLUSTER, it outlives both.
 func (r run) lifetime(ctx context.Context, launcher int) (_ context.Context, stop func()) {
 	ctx, end := context.WithCancelCause(ctx)
 	go func() {
@@ -27,13 +28,15 @@ func (r run) lifetime(ctx context.Context, launcher int) (_ context.Context, sto
 		select {
 		case <-ctx.Done():
 		case <-r.link.dismissed:
-			r.link.close() // The Session waits for that.
+			r.link.close() // Session.End waits for the connection to close.
 		}
 	}()
 	return ctx, func() { end(nil) }
 }
 
-// awaitEnd polls, because Linux's parent-death signal comes when the launching thread ends, and macOS has none.
+// awaitEnd waits until ctx or the Session ends, or the launcher exits. In the last case it returns
+// errOrphaned. It polls the parent's process id, because Linux sends the parent-death signal when
+// the launching thread ends, rather than the process, and macOS has no such signal.
 func (r run) awaitEnd(ctx context.Context, launcher int) error {
 	for ctx.Err() == nil && !r.link.isDismissed() && os.Getppid() == launcher {
 		kube.Sleep(ctx, launcherPoll)
@@ -41,14 +44,15 @@ func (r run) awaitEnd(ctx context.Context, launcher int) error {
 	if os.Getppid() == launcher {
 		return nil
 	}
-	// The API server's stand-in needs etcd for its last look.
+	// Keep etcd running while the API server's stand-in makes its final check for stuck objects.
 	if r.Name == binaries.Etcd {
 		r.link.awaitDismissal(ctx, lookPatience)
 	}
 	return errOrphaned
 }
 
-// removeAbandoned removes a temporary folder of envtest's, which a launcher that has died no longer can.
+// removeAbandoned removes the temporary envtest folder that a flag names, if the launcher
+// has died and so cannot remove it.
 func (r run) removeAbandoned(ctx context.Context, flag string) {
 	dir := r.given.Value(flag)
 	if errors.Is(context.Cause(ctx), errOrphaned) && filepath.Dir(dir) == filepath.Clean(os.TempDir()) && strings.HasPrefix(filepath.Base(dir), "k8s_test_framework_") {

@@ -16,18 +16,19 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 )
 
-// sendPatience keeps a Session that is suspended from holding up the cluster.
+// sendPatience limits each send, so that a suspended Session cannot block the cluster.
 const sendPatience = time.Second
 
-// A message goes from a stand-in to its Session, as a line of JSON. The record is sent
-// as it is made, because a launcher may stop its server with SIGKILL.
+// A message goes from a stand-in to its Session, as one line of JSON. Each entry of the deletion
+// log is sent as soon as it is made, because a launcher may stop the stand-in with SIGKILL.
 type message struct {
-	// Launched is set in an API server's first message. Folder is the launcher's, which for Go is the package's.
+	// Launched is set in the first message from an API server's stand-in. Folder is then
+	// the launcher's working directory, which for a Go test is the package's folder.
 	Launched bool   `json:",omitempty"`
 	Folder   string `json:",omitempty"`
 	// Failed is set if the stand-in ends with an error.
 	Failed bool `json:",omitempty"`
-	// Text is to be shown at once, and the rest only if the command fails.
+	// Text is shown at once. The fields after it are shown only if the command fails.
 	Text         string            `json:",omitempty"`
 	Note, Action string            `json:",omitempty"`
 	Habit        *habit            `json:",omitempty"`
@@ -39,7 +40,7 @@ type habit struct {
 	OftenHarmless bool
 }
 
-// A link is how a stand-in reaches a person: through its Session if it has one.
+// A link carries a stand-in's messages to the user, through the Session if there is one.
 type link struct {
 	launcher int
 	// dismissed is closed once the Session's command has ended.
@@ -61,7 +62,7 @@ func dial(socket string, launcher int) *link {
 	l.conn = conn
 	go func() {
 		defer close(l.dismissed)
-		_, _ = io.Copy(io.Discard, conn) // A Session says nothing, and only hangs up.
+		_, _ = io.Copy(io.Discard, conn) // A Session sends nothing; it only hangs up.
 	}()
 	return l
 }
@@ -99,7 +100,7 @@ func (l *link) close() {
 	}
 }
 
-// send reports whether a Session has been sent the message.
+// send sends a message to the Session. It reports false if there is no Session or the send fails.
 func (l *link) send(m message) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -109,7 +110,7 @@ func (l *link) send(m message) bool {
 	return l.conn != nil && l.conn.SetWriteDeadline(time.Now().Add(sendPatience)) == nil && json.NewEncoder(l.conn).Encode(m) == nil
 }
 
-// Write shows a text at once.
+// Write shows text to the user at once.
 func (l *link) Write(text []byte) (int, error) {
 	if !l.send(message{Text: string(text)}) {
 		l.show(cure.ForShell(string(text)))
@@ -117,13 +118,14 @@ func (l *link) Write(text []byte) (int, error) {
 	return len(text), nil
 }
 
-// show is for a stand-in with no Session. envtest discards a server's output, so the
-// text also goes to the launcher's own standard error, where /proc allows that.
+// show prints text for a stand-in that has no Session. envtest discards a server's output,
+// so show also writes to the launcher's own standard error, where /proc allows that.
 func (l *link) show(text string) {
 	fmt.Fprint(os.Stderr, text)
 	own, _ := os.Stderr.Stat()
 	out, _ := os.Stdout.Stat()
-	// envtest gives both streams the null device, or one pipe when it asks for help.
+	// When envtest hides the output, both streams are the same file: the null device, or a
+	// single pipe when it runs --help.
 	if !os.SameFile(own, out) {
 		return
 	}
@@ -132,7 +134,8 @@ func (l *link) show(text string) {
 		return
 	}
 	defer theirs.Close()
-	// In a regular file, the launcher would write over the text. A launcher that has gone has left its id to others.
+	// Skip a regular file, where the launcher would overwrite the text. Also check that the
+	// launcher is still alive, since another process may have reused its id.
 	if info, err := theirs.Stat(); err == nil && !info.Mode().IsRegular() && !os.SameFile(info, own) && os.Getppid() == l.launcher {
 		fmt.Fprint(theirs, text)
 	}
@@ -141,7 +144,8 @@ func (l *link) show(text string) {
 // Action implements audit.Listener.
 func (l *link) Action(action audit.Action) { l.send(message{Action: action.String()}) }
 
-// Habit implements audit.Listener. With no Session, nothing knows whether the tests will fail.
+// Habit implements audit.Listener. Without a Session, nothing will learn whether the tests
+// fail, so a habit is shown at once, unless it is often harmless.
 func (l *link) Habit(h audit.Habit) {
 	if !l.send(message{Habit: &habit{Cause: h.String(), Cure: h.Cure, OftenHarmless: h.OftenHarmless}}) && !h.OftenHarmless {
 		l.show(cure.ForShell(fmt.Sprintf("kcmenv: %s; cure: %s\n", h, h.Cure)))

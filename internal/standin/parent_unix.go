@@ -8,8 +8,9 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// launcherID returns the parent's id, or -1 if the launcher ended before this program could ask. Whatever
-// adopts an orphan is usually in another session, which a launcher is only if it has given us our own.
+// launcherID returns the parent's process id, or -1 if the launcher has already exited and
+// another process has adopted this one. The adopter is usually in a different Unix session.
+// A launcher is in a different session only if it made this process a session leader.
 func launcherID() int {
 	parent := os.Getppid()
 	own, _ := unix.Getsid(0)

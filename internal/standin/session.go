@@ -20,14 +20,16 @@ import (
 )
 
 const (
-	// endPatience allows for a stand-in's last look, and for its server's graceful stop.
+	// endPatience is how long End waits for the stand-ins. It allows for their final check
+	// for stuck objects, and for their servers' graceful shutdown.
 	endPatience = 15 * time.Second
-	// lateArrivals is how long a Session goes on accepting after its command has ended. A stand-in
-	// that has run and exited meanwhile may still be in the socket's queue, with its error.
+	// lateArrivals is how long a Session keeps accepting connections after its command has ended. A
+	// stand-in that has already exited may still be in the socket's queue, with an error to report.
 	lateArrivals = 10 * time.Millisecond
 )
 
-// A Session makes envtest launch stand-ins below one command.
+// A Session makes every envtest that one command starts launch stand-ins, and collects
+// their messages.
 type Session struct {
 	// Variables are to be added to the command's environment.
 	Variables []string
@@ -39,7 +41,8 @@ type Session struct {
 
 	mu      sync.Mutex
 	callers []*caller
-	// shown holds the first line of each text so far. envtest tries a failed start five times, in each package.
+	// shown holds the first line of each text that has been shown, to suppress repeats.
+	// envtest tries a failing start five times, and does so in each package.
 	shown   map[string]bool
 	summary summary
 	failed  bool
@@ -49,11 +52,11 @@ type Session struct {
 type caller struct {
 	conn *net.UnixConn
 	gone chan struct{}
-	// apiServer needs the Session's mu.
+	// apiServer is set for an API server's stand-in. Session.mu guards it.
 	apiServer bool
 }
 
-// NewSession checks the settings, and prepares the stand-ins. What they have to say goes to stderr.
+// NewSession checks the settings, and prepares the stand-ins. Their messages go to stderr.
 func NewSession(settings Settings, stderr io.Writer) (_ *Session, err error) {
 	cfg, err := config.Read(settings.fields(""))
 	if err != nil {
@@ -121,18 +124,19 @@ func (s *Session) listen(c *caller) {
 	}
 }
 
-// End ends the stand-ins that still run, other than those that are to be kept, and waits for them.
+// End tells the stand-ins that are still running to stop, and waits for them. With
+// KCM_KEEP_CLUSTER, they only disconnect.
 func (s *Session) End() error {
 	_ = s.listener.SetDeadline(time.Now().Add(lateArrivals)) // It fails only for a closed listener.
 	<-s.accepting
 	deadline := time.Now().Add(endPatience)
-	// The API servers go first, because they need their etcd for a last look.
+	// Stop the API servers first, because their final check for stuck objects needs etcd.
 	for _, onlyAPIServers := range []bool{true, false} {
 		var dismissed []*caller
 		s.mu.Lock()
 		for _, c := range s.callers {
 			if c.apiServer || !onlyAPIServers {
-				_, _ = c.conn.CloseWrite(), c.conn.SetReadDeadline(deadline) // They fail for one that has gone.
+				_, _ = c.conn.CloseWrite(), c.conn.SetReadDeadline(deadline) // They fail if it has gone.
 				dismissed = append(dismissed, c)
 			}
 		}
@@ -144,8 +148,9 @@ func (s *Session) End() error {
 	return errors.Join(s.listener.Close(), s.guard.Close())
 }
 
-// Launched reports, after End, whether anything has run the API server's stand-in, or has been stopped short of it by an error of ours.
+// Launched reports whether the command ran the API server's stand-in, or was kept from
+// doing so by another stand-in's error. Call it after End.
 func (s *Session) Launched() bool { return len(s.summary.folders) > 0 || s.failed }
 
-// Report returns, after End, what happened in the clusters, or "" if nothing did.
+// Report returns what happened in the clusters, or "" if nothing did. Call it after End.
 func (s *Session) Report() string { return s.summary.String() }

@@ -13,15 +13,18 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 )
 
-// settingsFile lies beside a Session's stand-ins. Variables would also reach a suite that imports kcmenv, and override its fields.
+// settingsFile passes the Settings to a Session's stand-ins, and is in the same folder as
+// they are. Environment variables would not do: they would also reach a suite that imports
+// kcmenv, and override its fields.
 const settingsFile = "settings.json"
 
-// Settings are the flags of "kcmenv inject". A folder from "kcmenv use --inject" has none.
+// Settings are the flags of "kcmenv inject". Stand-ins in a folder made by "kcmenv use
+// --inject" have no settings.
 type Settings struct {
 	Controllers, Version, Logs               string
 	Nodes                                    int
 	FastNamespaceDeletion, FinishPodDeletion bool
-	// Socket is the Session's, which fills it in.
+	// Socket is the path of the Session's socket. NewSession fills it in.
 	Socket string
 }
 

@@ -1,6 +1,11 @@
-// Package standin gives the controllers to suites that start their own envtest. The kcmenv
-// program takes the place of etcd and kube-apiserver, and runs the real ones. A Session is
-// the other side: it arranges that for one command, and collects what the stand-ins tell it.
+// Package standin adds the controllers to test suites that start their own envtest.
+//
+// A stand-in is the kcmenv program, run in place of etcd or kube-apiserver. It runs the
+// real binary, and the API server's stand-in also runs the controllers. The launcher is the
+// process that starts the stand-ins, usually a test binary that uses envtest.
+//
+// A [Session] is the other side, in "kcmenv inject". It sets up the stand-ins for one
+// command, and collects what they report.
 package standin
 
 import (
@@ -25,10 +30,11 @@ import (
 )
 
 const (
-	// startPatience is long, because the launcher has a limit of its own, and because
-	// its tests may be running, and restarting the collector, by the time that this one is reached.
+	// startPatience is a stand-in's start time-out. It is long because the launcher has a
+	// time-out of its own. Also, the launcher's tests may already be running, and causing
+	// restarts of the garbage collector, while the controllers are still starting.
 	startPatience = 10 * time.Minute
-	// lookPatience bounds what the look for stuck objects adds to the launcher's Stop.
+	// lookPatience limits the final check for stuck objects, which delays the launcher's Stop.
 	lookPatience = 3 * time.Second
 	etcdPatience = 5 * time.Second
 )
@@ -42,8 +48,9 @@ type run struct {
 	link   *link
 }
 
-// Run acts as a stand-in until ctx or the launcher ends. It reports its own error, and returns it only
-// for the exit status. For a call that starts no server, this process becomes the real binary.
+// Run acts as a stand-in until ctx ends or the launcher exits. It shows any error to the user
+// itself, and returns it only so that the caller can set the exit status. If the arguments start no
+// server, as with --version, Run replaces this process with the real binary.
 func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL string) error {
 	r := run{StandIn: s, args: args, given: flags.FromCommandLine(args)}
 	launcher := launcherID()
@@ -58,7 +65,8 @@ func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL
 	if err == nil {
 		err = r.serve(ctx, launcher)
 	}
-	// The rest would only say that the start was interrupted by it.
+	// If a process died, report only that. The other errors just say that the start was
+	// interrupted.
 	if death := (process.ExitError{}); errors.As(err, &death) {
 		err = death
 	}
@@ -78,7 +86,8 @@ func (r run) serve(ctx context.Context, launcher int) error {
 		r.link.send(message{Launched: true})
 	}
 	binary, err := r.locate(ctx)
-	// envtest asks for help before each start, with no time limit, so that is when to fetch.
+	// envtest runs the API server with --help before each start, with no time limit, so
+	// that is the time to download binaries.
 	if err == nil && r.probed() && r.Name == binaries.APIServer {
 		err = cluster.Prepare(ctx, r.config, binary)
 	}
@@ -100,7 +109,8 @@ func (r run) serve(ctx context.Context, launcher int) error {
 	}
 }
 
-// printHelp reports whether the API server's help was known, so that it need not be started for that.
+// printHelp prints the API server's --help text from the cache, which saves running the
+// binary each time. It reports false if the text is not available that way.
 func printHelp(ctx context.Context, server string) bool {
 	help := binaries.Help(ctx, binaries.APIServer, server)
 	fmt.Print(help)
@@ -118,7 +128,8 @@ func (r run) locate(ctx context.Context) (string, error) {
 		return "", err
 	}
 	path, set, err := fetcher.Locate(ctx, request, r.StandIn)
-	// The suite may have a BinaryAssetsDirectory, which nothing outside it can see.
+	// The suite may have set BinaryAssetsDirectory, which a stand-in cannot see. So tell
+	// the user which version the suite gets.
 	if err == nil && set.Dir != "" && !request.Download && r.Name == binaries.APIServer {
 		fetcher.Status.Say(fmt.Sprintf("KUBEBUILDER_ASSETS is not set, so the suite gets Kubernetes %s from the store; --k8s-version chooses another", set.Version))
 	}
@@ -135,8 +146,9 @@ func (r run) serveAPI(ctx context.Context, binary string) error {
 		}
 		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookPatience)
 		defer cancel()
-		// Without nodes, nearly every suite ends with workloads that are not ready. A server
-		// whose etcd has been stopped first has nothing to tell.
+		// Report unready workloads only with simulated nodes, since without them nearly
+		// every suite ends with some. The error is ignored: if etcd was stopped first,
+		// there is nothing to report.
 		found, _ := c.Survey(ctx, explain.Scope{Unready: r.config.HasNodes(), Brief: true})
 		r.link.send(message{Found: &found})
 	})
@@ -153,7 +165,8 @@ func (r run) serveEtcd(ctx context.Context, binary string) (err error) {
 		return err
 	}
 	args := r.args
-	// etcd refuses a flag whose variable is set, and several members need its usual patience.
+	// Shorten etcd's election timing, except in two cases. etcd refuses a flag whose environment
+	// variable is also set, and a cluster of several members needs the default timing.
 	if r.config.Getenv("ETCD_HEARTBEAT_INTERVAL")+r.config.Getenv("ETCD_ELECTION_TIMEOUT") == "" && !strings.Contains(r.given.Value("initial-cluster"), ",") {
 		args = flags.Append(args, flags.Etcd(r.given))
 	}

@@ -15,8 +15,9 @@ import (
 // shownFolders keeps the report short when many packages have had a cluster.
 const shownFolders = 3
 
-// A summary is what the stand-ins have told, by their launchers' folders. Nothing says which
-// launcher has failed, so the folders with habits or stuck objects come first.
+// A summary is what the stand-ins have reported, grouped by their launchers' working
+// directories. There is no way to know which launcher's tests failed, so the folders with
+// habits (see audit.Habit) or stuck objects are printed first.
 type summary struct{ folders []*folder }
 
 type folder struct {
@@ -39,7 +40,8 @@ func (s *summary) add(path string, m message) {
 	case m.Habit != nil:
 		f.addHabit(*m.Habit)
 	case m.Found != nil:
-		// One cluster's causes are a chain, which must not be cut short.
+		// One cluster's causes form a chain. Join them into one entry, so that they are not
+		// cut short.
 		if len(m.Found.Stuck) > 0 {
 			f.stuck = append(f.stuck, strings.Join(m.Found.Stuck, "\n"))
 		}
@@ -80,7 +82,7 @@ func (f *folder) lines() []string {
 	})
 }
 
-// name is short where the folder is below ours.
+// name returns the folder's path, relative to the working directory if it is inside that.
 func (f *folder) name() string {
 	here, _ := os.Getwd() // Without it, the whole path is shown.
 	if relative, err := filepath.Rel(here, f.path); err == nil && filepath.IsLocal(relative) {
