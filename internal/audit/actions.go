@@ -15,8 +15,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// sweepGap is longer than any pause between the namespace controller's
-// requests in one pass.
+// sweepGap is longer than any pause between the requests that the namespace controller
+// makes while it empties a namespace once.
 const sweepGap = 2 * time.Second
 
 const (
@@ -24,18 +24,20 @@ const (
 	namespaceActor = "namespace controller"
 )
 
-// actions turns the controllers' requests into a Record.
+// actions turns the controllers' requests into entries in the deletion log.
 type actions struct {
 	record    *Record
 	history   *history
 	findOwner OwnerFinder
-	// read is what the collector last saw of each object.
+	// read holds each object's metadata as the garbage collector last saw it.
 	read recent[objectRef, objectMeta]
-	// foreground holds the owners that it saw waiting for their dependents.
+	// foreground holds the owners that the garbage collector saw in foreground deletion,
+	// waiting for their dependents.
 	foreground recent[types.UID, bool]
-	// found holds the answers of findOwner.
+	// found caches the results of findOwner.
 	found recent[types.UID, kube.Object]
-	// collected is the last dependent that it deleted, by the name of the owner.
+	// collected maps an owner's name to the last of its dependents that the garbage
+	// collector deleted.
 	collected recent[objectRef, collected]
 	// swept is when the namespace controller was last at work in each namespace.
 	swept map[string]time.Time
@@ -115,8 +117,8 @@ func (a *actions) observeRelease(e *event, before, after objectMeta) {
 	removed := slices.DeleteFunc(slices.Clone(before.OwnerReferences), func(old metav1.OwnerReference) bool {
 		return slices.ContainsFunc(after.OwnerReferences, func(kept metav1.OwnerReference) bool { return kept.UID == old.UID })
 	})
-	// The collector orphans an object without reading it. Only the strategic
-	// patch of a built-in kind then names the owner.
+	// The garbage collector orphans an object without reading it first. The owner is then known
+	// only from the patch, and only for a built-in kind, which gets a strategic merge patch.
 	patched := decodeBody(e.RequestObject).Metadata.OwnerReferences
 	switch {
 	case before.UID == after.UID && len(removed) > 0 && len(after.OwnerReferences) > 0:
@@ -131,7 +133,8 @@ func (a *actions) observeRelease(e *event, before, after objectMeta) {
 	}
 }
 
-// observeOtherController records routine work, which is logged only if a request then misses the object.
+// observeOtherController records a deletion or a finalizer's removal by any other controller. That
+// is routine work, so it is logged only if a later request gets NotFound for the object.
 func (a *actions) observeOtherController(e *event) {
 	action := newAction(e.controller(), Deleted, e.ObjectRef, "that controller is among those chosen")
 	switch {
@@ -160,7 +163,8 @@ func (a *actions) observeNamespaceController(e *event) {
 			a.swept[ref.Name] = time.Now()
 		}
 	case ref.Subresource == "status":
-		// It reports what remains at the end of a pass, unless that has not changed.
+		// The controller updates the status when it has been through every kind, to say
+		// what remains. It skips the update if nothing has changed.
 		delete(a.swept, ref.Name)
 	case ref.Subresource == "finalize":
 		delete(a.swept, ref.Name)
@@ -170,7 +174,8 @@ func (a *actions) observeNamespaceController(e *event) {
 	case e.Verb == "deletecollection":
 		a.swept[ref.Namespace] = time.Now()
 		for _, item := range e.response().Items {
-			// Each pass deletes again whatever a finalizer holds.
+			// On each retry, the controller deletes again whatever a finalizer holds.
+			// Record only the first deletion.
 			if ref.Name = item.Metadata.Name; item.Metadata.DeletionTimestamp == "" {
 				a.addForNamespace(Deleted, ref, NamespaceDeleted(ref.Namespace))
 			}

@@ -11,8 +11,9 @@ import (
 
 const (
 	keptHabits = 1000
-	// A poll cannot be told from a row of quick tests that miss the same object. So the
-	// first few misses are explained, and then one after each pause.
+	// One test that polls for a deleted object looks the same as a series of quick tests
+	// that each ask for it. So the first few NotFounds are all explained, and after that
+	// only one in each explanationPause.
 	explanationsInARow = 3
 	explanationPause   = 5 * time.Second
 )
@@ -28,7 +29,8 @@ func (r *Record) addHabit(habit Habit) {
 	r.tell(habit)
 }
 
-// tell logs a habit once for each object, and reports whether it did. It needs r.mu.
+// tell logs a habit unless it has already been logged for this object, and reports whether
+// the habit was new. The caller must hold r.mu.
 func (r *Record) tell(habit Habit) bool {
 	key := habitKey{kind: habit.kind, uid: habit.About.uid}
 	if _, told := r.told.get(key); told {
@@ -46,7 +48,8 @@ func (r *Record) tell(habit Habit) bool {
 	return true
 }
 
-// explainNoKubelet is for a request that only a real kubelet could answer. The API server's error speaks only of addresses.
+// explainNoKubelet logs why a request failed that only a real kubelet could answer. The API
+// server's own error mentions only missing addresses.
 func (r *Record) explainNoKubelet(ref objectRef) {
 	if r.adviceBudget.Allow() {
 		r.logger.Info("no container runs, so logs, exec and port-forward fail; put that call behind an interface that the test can replace",
@@ -54,15 +57,17 @@ func (r *Record) explainNoKubelet(ref objectRef) {
 	}
 }
 
-// BeginTest has the next miss of each object explained again.
+// BeginTest marks the start of a test. The next NotFound for each object is explained
+// again, however often it was explained before.
 func (r *Record) BeginTest() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.testBegan = time.Now()
 }
 
-// noteWrite forgets a removal that no longer accounts for the object's going: the name
-// has a new object, or the object has outlived the removal of its finalizer.
+// noteWrite forgets the action that removed an object, if a write shows that it would no
+// longer explain a NotFound. That is so if a new object has the name, or if the object
+// still exists after its finalizer was removed.
 func (r *Record) noteWrite(ref objectRef, created bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -71,7 +76,7 @@ func (r *Record) noteWrite(ref objectRef, created bool) {
 	}
 }
 
-// explain logs why a request missed its object, if a controller is the reason.
+// explain logs why a request found its object gone or changed, if a controller is the reason.
 func (r *Record) explain(m miss, history *history) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -111,8 +116,9 @@ func (r *Record) explain(m miss, history *history) {
 	r.logger.Info(fmt.Sprintf("NotFound, because %s has %s", action.actorPhrase(), did), details...)
 }
 
-// Hint is for a test that expected to find the object, or is "". It is no accusation,
-// because nothing tells such a test from one that waits for the object to go or to come back.
+// Hint returns advice for a test that expected to find the object, or "". The advice does
+// not claim that the test is wrong, because such a test looks the same as one that is
+// waiting for the object to disappear or to come back.
 func (a Action) Hint() string {
 	switch {
 	case a.Actor == collectorActor && a.Verb == FinalizerRemoved:
@@ -128,7 +134,8 @@ func (a Action) Hint() string {
 	}
 }
 
-// HintAfterFailure is Hint for a test that is known to have failed, which deserves one in every case.
+// HintAfterFailure is like Hint, but for a test that is known to have failed. It has advice
+// for every action of the garbage collector.
 func (a Action) HintAfterFailure() string {
 	if a.Hint() == "" && a.Actor == collectorActor {
 		return lateDelete(a).Cure

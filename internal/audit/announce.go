@@ -10,13 +10,14 @@ import (
 
 const announcementPrefix = kube.UserAgent + "/action?"
 
-// Announce returns a context whose request is recorded as an action if it succeeds.
-// The action travels in the user agent, so every process that follows the log records it.
+// Announce returns a context for one of kcmenv's own requests. If the request succeeds,
+// action is added to the deletion log. The action is encoded in the user agent, so every
+// process that follows the audit log records it.
 func Announce(ctx context.Context, action Action) context.Context {
 	return kube.WithUserAgent(ctx, announcementPrefix+url.Values{"actor": {action.Actor}, "verb": {action.Verb}, "reason": {action.Reason}}.Encode())
 }
 
-// announced returns the action that a write of kcmenv's own has announced, if any.
+// announced returns the action that Announce attached to the event's request, if any.
 func (e *event) announced() (Action, bool) {
 	query, found := strings.CutPrefix(e.UserAgent, announcementPrefix)
 	if !found || e.User.Username != kube.OwnUser {

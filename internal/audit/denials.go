@@ -47,10 +47,11 @@ const persistentRefusals = 3
 // denials is what RBAC has refused.
 type denials struct {
 	all []Denial
-	// last is when each was last refused.
+	// last is when each request was last refused.
 	last  map[Denial]time.Time
 	count map[Denial]int
-	// tending holds the kinds that each user reads or changes, as their controller would.
+	// tending holds the kinds that each user has read or updated. Such a user may be the
+	// kind's controller.
 	tending sets.Set[tender]
 }
 
@@ -75,12 +76,15 @@ func (d *denials) observe(e *event) {
 	}
 }
 
-// bearsOn accepts a refusal to see or change the object itself. It also accepts any
-// refusal since its deletion to a user who tends its kind, which may be part of the clean-up.
+// bearsOn reports whether a denial may be what keeps a controller from removing its
+// finalizer from o. That is so if the refused request was to read or update o itself. It is
+// also so for any denial since o's deletion to a user who may be the controller of o's
+// kind, because that request may be part of the controller's clean-up.
 func (d *denials) bearsOn(denial Denial, o kube.Object, created, deleted time.Time) bool {
 	resource := o.Kind.GroupResource()
 	if (schema.GroupResource{Group: denial.Group, Resource: denial.Resource}) == resource && denial.Verb != "create" && denial.Verb != "delete" {
-		// An informer that is refused tries again, but can pause for longer than the object has existed.
+		// An informer retries after a denial, but its back-off can be longer than the
+		// object's age. So an older denial counts too, if it has been repeated.
 		current := !d.last[denial].Before(created) || d.count[denial] >= persistentRefusals
 		return current && (denial.Namespace == "" || denial.Namespace == o.Namespace || !o.Kind.Namespaced) && (denial.Name == "" || denial.Name == o.Name)
 	}

@@ -17,7 +17,7 @@ import (
 
 const stageReceived = "RequestReceived"
 
-// An event is the part of an audit event that is read here. Importing the real
+// An event holds the fields of an audit event that this package reads. Importing the real
 // type would add k8s.io/apiserver to every user's build.
 type event struct {
 	AuditID, Stage, Verb, RequestURI, UserAgent string
@@ -52,20 +52,21 @@ func (e *event) deletes() bool { return e.Verb == "delete" || e.Verb == "deletec
 
 func (e *event) writes() bool { return e.Verb == "create" || e.Verb == "update" || e.Verb == "patch" }
 
-// isRoutineWrite reports whether a write of the control plane's is logged only to tell where objects may be.
+// isRoutineWrite reports whether the event is a write by the API server, the scheduler or
+// kcmenv that is audited only to track which objects may exist.
 func (e *event) isRoutineWrite() bool {
 	user := e.User.Username
 	return e.writes() && e.ObjectRef.Subresource != "finalize" && (user == kube.APIServerUser || user == kube.OwnUser || user == kube.SchedulerUser)
 }
 
-// creates includes an apply or an update that turned out to be a create.
+// creates reports whether the request created an object. An apply or an update can do that too.
 func (e *event) creates() bool {
 	return e.ResponseStatus.Code == http.StatusCreated && e.ObjectRef.Subresource == "" && !e.DryRun
 }
 
 func (e *event) response() objectBody { return decodeBody(e.ResponseObject) }
 
-// deletedUID finds the UID in either answer to a delete: the object, or a status.
+// deletedUID returns the UID in the response to a delete, which is either the object or a Status.
 func (e *event) deletedUID() types.UID {
 	body := e.response()
 	return cmp.Or(body.Metadata.UID, body.Details.UID)
@@ -74,8 +75,9 @@ func (e *event) deletedUID() types.UID {
 // user returns who the request was authorized as.
 func (e *event) user() string { return cmp.Or(e.ImpersonatedUser, &e.User).Username }
 
-// byController reports whether kube-controller-manager or the scheduler made the request. When
-// the controllers have an account each, the former ends its user agent with that account.
+// byController reports whether kube-controller-manager or the scheduler made the request.
+// When each controller has its own service account, kube-controller-manager ends its user
+// agent with that account's name.
 func (e *event) byController() bool {
 	user := e.User.Username
 	return user == kube.CollectorUser || user == kube.ManagerUser || user == kube.SchedulerUser ||
@@ -99,7 +101,8 @@ func (r objectRef) groupResource() schema.GroupResource {
 	return schema.GroupResource{Group: r.APIGroup, Resource: r.Resource}
 }
 
-// is takes a name such as "pods" or "roles.rbac.authorization.k8s.io". A CRD may have the plural of a built-in kind.
+// is reports whether r refers to a resource such as "pods" or "roles.rbac.authorization.k8s.io". It
+// compares the group too, because a CRD may have the same plural as a built-in kind.
 func (r objectRef) is(resource string) bool {
 	return r.groupResource() == schema.ParseGroupResource(resource)
 }
@@ -109,11 +112,12 @@ func (r objectRef) covers(object objectRef) bool {
 	return r.groupResource() == object.groupResource() && r.Namespace == object.Namespace && (r.Name == "" || r.Name == object.Name)
 }
 
-// An objectBody keeps only what explains a deletion, so no Secret's data is ever kept.
+// An objectBody holds only the parts of a request or response body that explain a deletion,
+// so no Secret's data is ever kept.
 type objectBody struct {
 	Metadata objectMeta
 	Items    []struct{ Metadata objectMeta }
-	// Details is a status's, and DryRun is that of the options of a delete.
+	// Details is a field of a Status, and DryRun is a field of DeleteOptions.
 	Details struct{ UID types.UID }
 	DryRun  []string
 }

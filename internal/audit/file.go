@@ -23,7 +23,8 @@ func createFile(path string) (*file, error) {
 	return &file{path: path, open: open, reader: bufio.NewReader(open)}, err
 }
 
-// skip goes to the last byte, which ends a line or is in the middle of one.
+// skip discards what the file holds so far. It seeks to the last byte and sets skipping, so
+// that reading resumes at the start of a line even if the last line is unfinished.
 func (f *file) skip() error {
 	info, err := f.open.Stat()
 	if err != nil || info.Size() == 0 {
@@ -34,7 +35,7 @@ func (f *file) skip() error {
 	return err
 }
 
-// read calls each with every new line, which it must not keep.
+// read calls each for every new line. each must not retain the line.
 func (f *file) read(each func(line []byte)) error {
 	// Rotation is checked first, so that the old file is read to its true end.
 	current, statErr := os.Stat(f.path)

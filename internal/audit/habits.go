@@ -9,12 +9,14 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 )
 
-// A Habit is something that a test did which works under plain envtest, and not with a real collector.
+// A Habit is something that a test did which works under plain envtest, but not with a real
+// garbage collector. An example is giving an object an owner with a made-up UID.
 type Habit struct {
-	// About is what the collector did.
+	// About is the garbage collector's action that revealed the habit.
 	About       Action
 	Cause, Cure string
-	// OftenHarmless is set where the request may well have expected to fail, as in a tear-down or an operator's retry.
+	// OftenHarmless is set if the caller may well have expected its request to fail, as in
+	// a tear-down or an operator's retry.
 	OftenHarmless bool
 
 	kind habitKind
@@ -35,7 +37,8 @@ func (h Habit) String() string { return h.About.Object() + ": " + h.Cause }
 
 const (
 	withoutControllers = "KCM_CONTROLLERS=none turns the collector off, as in plain envtest"
-	// halfDeleted is the cure for a test that looks at an object which the collector is quicker to remove.
+	// halfDeleted is the advice for a test that wants to inspect an object which the
+	// garbage collector removes first.
 	halfDeleted     = "to look at it half-deleted, " + cure.HoldHalfDeleted
 	waitBeforeReuse = "before reusing the name, " + cure.WaitByUID
 	waitInstead     = "if a helper strips that finalizer, " + cure.WaitForOwner

@@ -13,11 +13,11 @@ import (
 // serverUID is the form of every UID that an API server hands out.
 var serverUID = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`)
 
-// history is which objects have been deleted, by anyone, and which names have been
-// taken. An owner that is missing and was never deleted has never existed.
+// history tracks which objects have been deleted, by anyone, and which names have been used. This
+// identifies made-up owners: one that is missing and was never deleted has never existed.
 type history struct {
 	deleted recent[types.UID, deletion]
-	// created is the create of each name's latest object.
+	// created describes the latest create of each name.
 	created recent[objectRef, creation]
 	// asked is when a client last read each object, or listed each kind in a namespace.
 	asked recent[objectRef, time.Time]
@@ -25,9 +25,10 @@ type history struct {
 	statusWritten recent[objectRef, bool]
 	// namespaceDeleted is when each namespace's deletion was asked for.
 	namespaceDeleted recent[string, time.Time]
-	// deleting holds the deletes that are under way, by audit id.
+	// deleting holds the delete requests that are in progress, by audit id.
 	deleting map[string]objectRef
-	// unseen holds the kinds whose objects may have gone with no event that gives their UID.
+	// unseen holds the kinds whose objects may have disappeared without an event that gives
+	// their UID.
 	unseen sets.Set[schema.GroupResource]
 }
 
@@ -93,7 +94,8 @@ func (h *history) noteDeleted(uid types.UID, ref objectRef, e *event) {
 	}
 }
 
-// mayHaveBeenDeleted reports whether an owner that is not in deleted could have gone all the same.
+// mayHaveBeenDeleted reports whether an owner may have been deleted even though it is not
+// in h.deleted.
 func (h *history) mayHaveBeenDeleted(owner objectRef) bool {
 	for _, ref := range h.deleting {
 		if ref.covers(owner) {
@@ -103,15 +105,18 @@ func (h *history) mayHaveBeenDeleted(owner objectRef) bool {
 	return h.deleted.hasForgotten || h.unseen.Has(owner.groupResource())
 }
 
-// successor returns when a client asked for the name of a deleted object again, if one did.
+// successor reports whether a client other than a controller has created a new object with
+// a deleted object's name, and when.
 func (h *history) successor(gone deletion) (at time.Time, exists bool) {
 	create, _ := h.created.get(gone.ref)
 	return create.at, create.at.After(gone.at) && !create.byController
 }
 
-// madeByController reports whether an object is of the sort that no test looks up by name.
+// madeByController reports whether a controller seems to have created an object. No test
+// looks up such an object by name.
 func (h *history) madeByController(ref objectRef) bool {
 	create, named := h.created.get(ref)
-	// The log has no name for a create with generateName.
+	// The audit log has no name for a create with generateName, so assume that a controller
+	// created any pod whose create is unknown.
 	return create.byController || !named && ref.is("pods")
 }

@@ -24,11 +24,12 @@ const (
 var errLost = errors.New("the API server could not write all of its audit log; " +
 	"make room in the temporary folder or set TMPDIR to another, and leave its audit flags as they are")
 
-// A Log follows an audit log file that was written under Policy.
+// A Log follows an audit log file that the API server writes under [Policy].
 type Log struct {
 	mu   sync.Mutex
 	file *file
-	// unhandled holds the events that are read and in history, but have not been acted on.
+	// unhandled holds the events that have been read and added to history, but not yet
+	// passed to handle.
 	unhandled []*event
 	history   *history
 	written   written
@@ -41,15 +42,17 @@ type Log struct {
 	denials denials
 	// writing holds the namespace of each unfinished write, by audit id.
 	writing map[string]string
-	// removing holds the controllers' unfinished requests that may make an object go, by id.
+	// removing holds the controllers' unfinished requests that may remove an object, by audit id.
 	removing map[string]objectRef
 	misses   []miss
-	// pings counts the requests that Check has made, and lost is set once an event has gone missing.
+	// pings counts the requests from Check that have appeared in the log. lost is set once
+	// an event is known to be missing.
 	pings int
 	lost  bool
 }
 
-// NewLog follows the file at path, which it creates if need be, and reports the controllers' actions to record.
+// NewLog returns a Log that follows the file at path, which it creates if necessary. The
+// Log adds the controllers' actions to record.
 func NewLog(path string, record *Record) (*Log, error) {
 	file, err := createFile(path)
 	if err != nil {
@@ -62,14 +65,14 @@ func NewLog(path string, record *Record) (*Log, error) {
 	return l, nil
 }
 
-// SkipPast leaves out the events so far, which belong to whoever used the cluster before.
+// SkipPast skips the events written so far, which belong to earlier users of the cluster.
 func (l *Log) SkipPast() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	return l.file.skip()
 }
 
-// Path returns the log's file.
+// Path returns the path of the audit log file.
 func (l *Log) Path() string { return l.file.path }
 
 // FindOwnersWith gives the Log a way to tell a missing owner from one in another namespace.
@@ -79,9 +82,11 @@ func (l *Log) FindOwnersWith(find OwnerFinder) {
 	l.findOwner = find
 }
 
-// search leaves history at least as new as its answer.
+// search looks for an owner with findOwner. It then reads the log again, so that history is
+// at least as new as the result.
 func (l *Log) search(owner metav1.OwnerReference) (kube.Object, error) {
-	// Requests that have failed wait for the log meanwhile, so searching is rationed, and pauses after a failure.
+	// A search holds the Log's lock, which clients' failed requests wait for in Explaining.
+	// So searches are rate-limited, and suspended for a while after one times out.
 	if l.findOwner == nil || l.lost || time.Since(l.searchFailed) < searchPause || !l.searches.Allow() {
 		return kube.Object{}, errors.ErrUnsupported
 	}
@@ -99,8 +104,8 @@ func (l *Log) Close() error {
 	return l.file.open.Close()
 }
 
-// Sync reads the new events. The API server writes an event before it ends the
-// response, so they include every request that has returned.
+// Sync reads and handles the new events. The API server writes a request's event before it
+// ends the response, so they include every request that has returned.
 func (l *Log) Sync() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -164,7 +169,7 @@ func (l *Log) handle(e *event) {
 	if m, missed := missOf(e); missed {
 		l.misses = append(l.misses, m)
 	}
-	// A miss is explained by what had happened by then, and not by later events.
+	// Explain misses now, from what had happened at the time, before later events are handled.
 	l.explainMisses()
 }
 

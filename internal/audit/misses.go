@@ -10,10 +10,11 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// missPatience bounds the wait for the event of a controller's request that is under way.
+// missPatience limits the wait for the audit event of a controller's unfinished request.
 const missPatience = time.Second
 
-// A miss is a request of the test's, or of its operator's, that found an object gone or changed.
+// A miss is a request, from the test or its operator, that failed because the object was
+// gone or had changed.
 type miss struct {
 	ref      objectRef
 	verb     string
@@ -21,7 +22,8 @@ type miss struct {
 	at       time.Time
 }
 
-// missOf goes by the status, since the log has no bodies of these requests.
+// missOf reports whether an event is a miss. It judges by the status code, since the audit
+// log has no bodies for these requests.
 func missOf(e *event) (miss, bool) {
 	m := miss{ref: e.ObjectRef, verb: e.Verb, notFound: e.ResponseStatus.Code == http.StatusNotFound, at: time.Now()}
 	if m.ref.Subresource != "" {
@@ -34,8 +36,9 @@ func isMissStatus(code int) bool {
 	return code == http.StatusNotFound || code == http.StatusConflict || code == http.StatusUnprocessableEntity
 }
 
-// explainMisses keeps those back that a controller's unfinished request may account
-// for. An object is gone a moment before the event of its deletion is written.
+// explainMisses explains the queued misses. It holds back any that a controller's
+// unfinished request may have caused, because an object disappears a moment before the
+// audit event of its deletion is written.
 func (l *Log) explainMisses() {
 	l.misses = slices.DeleteFunc(l.misses, func(m miss) bool {
 		for _, ref := range l.removing {
@@ -48,8 +51,9 @@ func (l *Log) explainMisses() {
 	})
 }
 
-// Explaining wraps a client's transport. If a request fails because of what a
-// controller did, that is logged before the request returns, and so within the same test.
+// Explaining wraps a client's transport. If a request fails because of something that a
+// controller did, the reason is logged before the request returns, so that it appears in
+// the output of the same test.
 func (l *Log) Explaining(next http.RoundTripper) http.RoundTripper {
 	return explaining{next: next, log: l}
 }
@@ -70,8 +74,8 @@ func (t explaining) RoundTrip(request *http.Request) (*http.Response, error) {
 // WrappedRoundTripper lets client-go reach the connections, to close them or to upgrade one.
 func (t explaining) WrappedRoundTripper() http.RoundTripper { return t.next }
 
-// CatchUp is Sync that also waits for the controllers' requests that are under way.
-// An object that has been seen to go is then in the record.
+// CatchUp is like Sync, but also waits for the controllers' unfinished requests.
+// Afterwards, the deletion log includes any removal that the caller has already observed.
 func (l *Log) CatchUp() {
 	var awaited []string
 	l.syncUntil(context.Background(), func() bool {
@@ -82,11 +86,12 @@ func (l *Log) CatchUp() {
 	})
 }
 
-// syncUntil calls done with l.mu held, and gives up after missPatience.
+// syncUntil reads the log until done reports true, for at most missPatience. It calls done
+// with l.mu held.
 func (l *Log) syncUntil(ctx context.Context, done func() bool) {
 	ctx, cancel := context.WithTimeout(ctx, missPatience)
 	defer cancel()
-	// Denials reports a log that cannot be read.
+	// The error is ignored here, because Denials reports a log that cannot be read.
 	_ = kube.Poll(ctx, func() (bool, error) {
 		l.mu.Lock()
 		defer l.mu.Unlock()

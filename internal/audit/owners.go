@@ -12,17 +12,20 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// An OwnerFinder looks for an owner in every namespace. It returns the owner's kind, and its namespace if it is in one.
+// An OwnerFinder looks for an owner in every namespace. The result has the owner's kind
+// and, if the owner was found in a namespace, that namespace.
 type OwnerFinder func(metav1.OwnerReference) (kube.Object, error)
 
-// A collected is a dependent that the collector deleted, for an owner that really had been deleted.
+// A collected is a dependent that the garbage collector deleted because its owner really
+// had been deleted.
 type collected struct {
 	dependent Action
 	owner     metav1.OwnerReference
 	at        time.Time
 }
 
-// addForOwners records what the collector did for want of owners, and any habit that led to it.
+// addForOwners records an action that the garbage collector took because the given owners
+// are missing or being deleted. It also records any habit that led to the action.
 func (a *actions) addForOwners(e *event, action Action, owners []metav1.OwnerReference, suffix string) {
 	var reasons []string
 	var habits []Habit
@@ -79,7 +82,7 @@ func (a *actions) locate(owner metav1.OwnerReference, expected string, waiting b
 		}
 		a.found.put(owner.UID, found)
 	}
-	// The search has read the log further, in case the owner was deleted just before it.
+	// The search has read more of the log, so check again: the owner may have just been deleted.
 	gone, deleted = a.history.deleted.get(owner.UID)
 	ref := objectRef{APIGroup: found.Kind.Group, Resource: found.Kind.Resource, Name: owner.Name}
 	if found.Kind.Namespaced {
@@ -88,7 +91,8 @@ func (a *actions) locate(owner metav1.OwnerReference, expected string, waiting b
 	return cmp.Or(found.Namespace, gone.ref.Namespace), found.Namespace != "" || deleted || a.history.mayHaveBeenDeleted(ref)
 }
 
-// observeCreate catches a successor whose create began before an old dependent went, and ended after.
+// observeCreate detects the reuse of an owner's name in the case that addForOwners cannot see: the
+// new owner's create began before the old owner's dependent was deleted, but ended after.
 func (a *actions) observeCreate(e *event) {
 	if last, found := a.collected.get(e.ObjectRef); found && !e.byController() && e.RequestReceivedTimestamp.Before(last.at) {
 		a.record.addHabit(reusedName(last.dependent, last.owner))

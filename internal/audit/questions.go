@@ -12,8 +12,8 @@ import (
 
 const pingPatience = 2 * time.Second
 
-// Check returns an error unless the log has had every event so far. The API server
-// serves on when it cannot write one, so Check makes a request and looks for it.
+// Check returns an error if the audit log may be missing events. The API server keeps serving when
+// it cannot write the log, so Check makes a request and waits for its event to appear.
 func (l *Log) Check(ctx context.Context, client *kube.Client) error {
 	look := func() (pings int, lost, halfLine bool, err error) {
 		l.mu.Lock()
@@ -22,7 +22,7 @@ func (l *Log) Check(ctx context.Context, client *kube.Client) error {
 		return l.pings, l.lost, len(l.file.partial) > 0, err
 	}
 	before, _, _, _ := look()
-	// While the API server is down, only a line that it left unfinished can tell.
+	// If the API server is down, the only sign of a lost event is an unfinished last line.
 	answered := client.Responds(ctx, pingPatience)
 	patient, cancel := context.WithTimeout(ctx, pingPatience)
 	defer cancel()
@@ -55,7 +55,8 @@ func (l *Log) DenialsSince(since time.Time) []Denial {
 	return l.denialsWhere(func(d Denial) bool { return !l.denials.last[d].Before(since) })
 }
 
-// DenialsBearingOn returns those that may keep a controller from removing its finalizer from an object.
+// DenialsBearingOn returns the denials that may keep a controller from removing its
+// finalizer from an object.
 func (l *Log) DenialsBearingOn(o kube.Object) []Denial {
 	return l.denialsWhere(func(d Denial) bool {
 		gone, _ := l.history.deleted.get(o.UID)
@@ -64,7 +65,8 @@ func (l *Log) DenialsBearingOn(o kube.Object) []Denial {
 	})
 }
 
-// AskedSince reports whether a client has read an object since a time, or listed its kind in its namespace.
+// AskedSince reports whether a client has read an object since a time, or listed its kind
+// in its namespace.
 func (l *Log) AskedSince(o kube.Object, since time.Time) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -96,8 +98,9 @@ func (l *Log) Writes(namespace string) ([]string, error) {
 	return ids, err
 }
 
-// ForgetWrites is for a restart of the API server, which ends its requests without logging that.
-// It may also come back with other data.
+// ForgetWrites forgets the unfinished requests. Call it when the API server restarts, which
+// ends them without audit events. The server may also come back with different data, so
+// WrittenSince no longer claims to be complete.
 func (l *Log) ForgetWrites() {
 	l.mu.Lock()
 	defer l.mu.Unlock()

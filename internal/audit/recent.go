@@ -2,8 +2,8 @@ package audit
 
 const generationSize = 5000
 
-// recent is a map that forgets what has not been put for a while. It keeps two
-// generations, and drops the older when the newer is full.
+// recent is a map that forgets old entries. It keeps two generations of entries, and drops
+// the older when the newer is full.
 type recent[K comparable, V any] struct {
 	young, old   map[K]V
 	hasForgotten bool

@@ -16,7 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
-// What an Action did.
+// These are the values of Action.Verb.
 const (
 	Deleted          = "deleted"
 	FinalizerRemoved = "finalizer removed"
@@ -32,16 +32,17 @@ func NamespaceDeleted(namespace string) string {
 }
 
 const (
-	// A wide cascade repeats one reason, and a deep one has many, so both are bounded.
+	// These limit how many actions are logged. A wide cascade of deletions repeats one reason and a
+	// deep one has many reasons, so there is a limit for each reason and an overall rate limit.
 	logsPerReason = 100
 	logBurst      = 1000
 	logsPerSecond = 50
 
-	// streakGap is the pause after which a reason counts as a new cascade's.
+	// streakGap is the pause after which a reason's count starts again, as for a new cascade.
 	streakGap = 5 * time.Second
 
 	keptActions = 20000
-	// summaryDelay is the quiet spell after which unlogged actions are counted in the log.
+	// summaryDelay is how long after the last action Summarize logs the number of unlogged ones.
 	summaryDelay = 500 * time.Millisecond
 )
 
@@ -59,15 +60,18 @@ type Action struct {
 
 	at  time.Time
 	uid types.UID
-	// asked is when the deletion of its namespace was asked for, if that is the reason.
+	// asked is when the object's namespace was deleted, if that is the reason for the action.
 	asked time.Time
-	// owner is the deletion of its owner, if that is the reason.
+	// owner is the deletion of the object's owner, if that is the reason for the action.
 	owner deletion
-	// The owner is waiting for it, or never existed, or has a successor by the time of a miss.
+	// foreground is set if the owner is in foreground deletion, and invented if it never existed.
+	// ownerReplaced is set if a new object had the owner's name when a request last got NotFound.
 	foreground, invented, ownerReplaced bool
-	// routine is set for the work of any other controller.
+	// routine is set for the work of controllers other than the garbage collector and the
+	// namespace controller.
 	routine bool
-	// explained is when a miss was last explained, and explanations is how many have been in a row.
+	// explained is when a NotFound for the object was last explained, and explanations
+	// counts those explained in the current test.
 	explained    time.Time
 	explanations int
 }
@@ -93,18 +97,21 @@ type Listener interface {
 	Habit(Habit)
 }
 
-// A Record logs actions, and keeps the latest.
+// A Record is the deletion log: the list of what the controllers and kcmenv did to complete
+// deletions, and why. It writes each action to the logger, and keeps the latest actions and
+// habits for reports and for ExportLogs.
 type Record struct {
 	// Listener may be set before the Record is used.
 	Listener Listener
 
 	logger *logging.Logger
-	// Advice has its own budget, because it matters most for the actions that went unlogged.
+	// budget limits the rate at which actions are logged. Advice has its own limit, because
+	// it matters most for the actions that went unlogged.
 	budget, adviceBudget *rate.Limiter
 
 	mu      sync.Mutex
 	actions []*Action
-	// removals holds what made each name's latest object go.
+	// removals holds, for each name, the action that removed the latest object of that name.
 	removals recent[objectRef, *Action]
 	habits   []Habit
 	// testBegan is when kcmtest last saw a test begin.
@@ -117,7 +124,7 @@ type Record struct {
 	incomplete error
 }
 
-// A streak is a run of actions with one reason.
+// A streak is a series of actions with the same reason.
 type streak struct {
 	count int
 	last  time.Time
@@ -138,7 +145,8 @@ func (r *Record) Add(action Action) {
 		r.forgotten += keptActions
 	}
 	r.actions = append(r.actions, &action)
-	// Nobody misses an Event, and a namespace goes because the test has deleted it.
+	// removals is for explaining a NotFound. None is needed for an Event, which no test
+	// looks for, or for a namespace, which the test itself deleted.
 	if action.isEvent() {
 		return
 	} else if action.Verb != OwnerRemoved && action.Reason != NamespaceEmpty {
@@ -155,7 +163,8 @@ func (r *Record) Add(action Action) {
 	if action.at.Sub(before.last) > streakGap {
 		count = 0
 	}
-	// Finalizers of unrelated objects go for reasons that read the same.
+	// Finalizer removals do not count towards a reason's limit, because unrelated objects
+	// have reasons with the same text.
 	if action.Verb != FinalizerRemoved {
 		r.perReason.put(action.Reason, streak{count: count + 1, last: action.at})
 	}
@@ -173,8 +182,8 @@ func (r *Record) markIncomplete(reason error) {
 	r.logger.Warn(reason, "some of the controllers' actions and RBAC's denials go unrecorded")
 }
 
-// Summarize logs how many actions went unlogged, once they have stopped coming
-// or if this is the last chance.
+// Summarize logs how many actions went unlogged, once no more are arriving. If last is set,
+// it does so at once.
 func (r *Record) Summarize(last bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -185,8 +194,8 @@ func (r *Record) Summarize(last bool) {
 }
 
 // Since returns the habits and the actions since a time, oldest first. It leaves out
-// deleted Events, and the contents of a namespace that was deleted earlier. It includes
-// any action whose object a request has missed since.
+// deleted Events, and the contents of a namespace that was deleted before that time. It
+// includes an earlier action if a request has got NotFound for its object since that time.
 func (r *Record) Since(since time.Time) (habits []Habit, actions []Action) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

@@ -6,14 +6,15 @@ import (
 	"strings"
 )
 
-// secondRefusal matches a refusal that the event's decision does not cover: of
-// impersonation, or of the create that an apply or an update turns out to be.
+// secondRefusal matches the message of a denial that the event's authorization decision does not
+// show: a denial of impersonation, or of the create that an apply or an update turns out to be.
 var secondRefusal = regexp.MustCompile(`^\S+(?: "([^"]*)")? is forbidden: User ".*" cannot (\S+) resource "([^"/]+)(?:/(.+?))?" in API group "(.*?)"(?: in the namespace "(.+?)")?`)
 
-// bareRefusal is how older versions word the refusal of such a create.
+// bareRefusal matches the message with which older Kubernetes versions deny such a create.
 var bareRefusal = regexp.MustCompile(`^\S+ "[^"]*" is forbidden: (?:RBAC: .*)?$`)
 
-// When RBAC keeps a user from granting what it lacks itself, it lists each such rule on a line.
+// When RBAC stops a user from granting permissions that the user does not hold, its message
+// lists each missing rule on a line. These patterns parse those lines.
 var (
 	unheldRule = regexp.MustCompile(`(?m)^\{.*Verbs:.*\}$`)
 	ruleField  = regexp.MustCompile(`(\w+):\["(.*?)"\]`)
@@ -24,7 +25,8 @@ func denialsOf(e *event) []Denial {
 	if e.ResponseStatus.Code != http.StatusForbidden || e.byControlPlane() {
 		return nil
 	}
-	// The API server takes a namespace to be within itself, so a Role there can allow the request.
+	// The API server authorizes a request for a Namespace as if it were inside that
+	// namespace, so a Role there can allow it.
 	if ref.is("namespaces") {
 		ref.Namespace = ref.Name
 	}

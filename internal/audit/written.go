@@ -15,32 +15,36 @@ import (
 )
 
 const (
-	// keptNames bounds the names that are remembered of one kind in one namespace.
+	// keptNames limits how many names are remembered for each kind in each namespace.
 	keptNames = 32
 	// lateLanding allows for a write that reaches etcd after its request has timed out.
 	lateLanding = 2 * time.Second
 )
 
-// written is what has been created or changed, by anyone. Its times are those at which the events were read.
+// written tracks the objects that anyone has created or changed. Its times are when the
+// events were read, not when the requests were made.
 type written struct {
 	kinds map[schema.GroupResource]*kindWritten
-	// fromEmpty is set if the log began with an empty etcd, so that it has had the creation of every object.
+	// fromEmpty is set if the log began with an empty etcd, and so includes the creation of
+	// every object.
 	fromEmpty bool
-	// mutatingPolicies is set once there has been one. Unlike a webhook, it leaves no trace in an event.
+	// mutatingPolicies is set once a MutatingAdmissionPolicy has been written. Unlike a
+	// webhook, such a policy leaves no trace in the event of a request that it changes.
 	mutatingPolicies bool
-	// These are in Unix nanoseconds. They are read without the Log's lock, which a search for an owner may hold.
+	// These are Unix times in nanoseconds. They are atomic so that LastGarbage need not
+	// wait for the Log's lock, which a search for an owner may be holding.
 	lastCreate, lastChange atomic.Int64
 }
 
 type kindWritten struct {
 	namespaces map[string]*namesWritten
-	// inUse is set if a write has begun since its CRD was last created.
+	// inUse is set if a write to the kind has begun since its CRD was last created.
 	inUse bool
 }
 
 type namesWritten struct {
 	names map[string]time.Time
-	// unnamed is the time of the last write that names does not account for.
+	// unnamed is the time of the last write that is not in names.
 	unnamed time.Time
 }
 
@@ -72,7 +76,7 @@ func (w *written) observe(e *event) {
 	w.mutatingPolicies = w.mutatingPolicies || ref.is("mutatingadmissionpolicies.admissionregistration.k8s.io")
 	w.fromEmpty = w.fromEmpty || e.creates() && ref == objectRef{Resource: "namespaces", Name: metav1.NamespaceDefault}
 	if ref.is(kube.CRDResource) {
-		// Objects that were stored earlier may be served again now.
+		// A write to a CRD may make the API server serve objects that were stored earlier.
 		defined := w.of(schema.ParseGroupResource(ref.Name))
 		for namespace := range defined.namespaces {
 			defined.note(namespace, "", now)
@@ -81,7 +85,7 @@ func (w *written) observe(e *event) {
 	}
 }
 
-// noteGarbage keeps the times that LastGarbage returns.
+// noteGarbage updates the times that LastGarbage returns.
 func (w *written) noteGarbage(e *event, now time.Time) {
 	switch ref := e.ObjectRef; {
 	case e.Stage == stageReceived, !e.succeeded(), e.DryRun, ref.Subresource == "status":
@@ -96,7 +100,7 @@ func (w *written) noteGarbage(e *event, now time.Time) {
 	}
 }
 
-// note takes "" for a name that is unknown, as a generated one is.
+// note records a write to an object. name is "" if it is unknown, as with generateName.
 func (k *kindWritten) note(namespace, name string, at time.Time) {
 	in := k.namespaces[namespace]
 	if in == nil {
@@ -122,15 +126,16 @@ func (e *event) mutated() bool {
 	return false
 }
 
-// Written is the objects of one kind that may have been created or changed.
+// Written lists the objects of one kind that may have been created or changed.
 type Written struct {
 	Names []types.NamespacedName
 	// Others is set if there may be more, whose names are unknown.
 	Others bool
 }
 
-// WrittenSince returns what has been written since a time, in one namespace or in the whole cluster. If complete
-// is set, and Check has just passed, that covers every write to the API server's own storage that has ended.
+// WrittenSince returns what has been written since a time, in one namespace or, if
+// namespace is "", in the whole cluster. If complete is true and Check has just succeeded,
+// the result covers every finished write to the API server's own storage.
 func (l *Log) WrittenSince(since time.Time, namespace string) (kinds map[schema.GroupResource]Written, complete bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
@@ -163,12 +168,14 @@ func (w *Written) add(in *namesWritten, namespace string, since time.Time) {
 	}
 }
 
-// ClusterWideWrittenSince reports whether an object of a kind that has no namespace has been written since a time.
+// ClusterWideWrittenSince reports whether an object of a cluster-scoped kind has been
+// written since a time.
 func (l *Log) ClusterWideWrittenSince(resource schema.GroupResource, since time.Time) bool {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	var found Written
-	// An event has the namespace of the request's body, even if the API server then drops it.
+	// Look in every namespace, because an event has the namespace from the request's body
+	// even if the API server then drops it.
 	for _, in := range l.written.of(resource).namespaces {
 		found.add(in, "", since)
 	}
@@ -189,8 +196,9 @@ func (l *Log) InUse() sets.Set[schema.GroupResource] {
 	return kinds
 }
 
-// LastGarbage returns when the garbage collector may last have been given work, as far as the log has been read.
-// That is likely after a delete or an update. After a create it is only possible, since the owner would have to be missing.
+// LastGarbage returns when the garbage collector may last have been given work, according to the
+// events read so far. likely is the time of the last delete or update. possible is the time of the
+// last create, which gives it work only if the new object's owner is missing.
 func (l *Log) LastGarbage() (likely, possible time.Time) {
 	return time.Unix(0, l.written.lastChange.Load()), time.Unix(0, l.written.lastCreate.Load())
 }

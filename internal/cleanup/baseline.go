@@ -16,21 +16,24 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// A Baseline is what Reset keeps.
+// A Baseline is the set of objects that Reset keeps, usually those that existed at some moment.
 type Baseline struct {
 	uids       sets.Set[types.UID]
 	namespaces sets.Set[string]
-	// Objects of the kinds that could not be listed are told apart by their age.
+	// unlisted holds the kinds that could not be listed. An object of such a kind is in the
+	// baseline if it was created no later than taken.
 	unlisted sets.Set[kube.Kind]
 	taken    time.Time
-	// matched is when the cluster last held nothing else.
+	// matched is when the cluster last held nothing but the baseline. Reset needs to look
+	// only at what has been written since.
 	matched *atomic.Pointer[time.Time]
-	// launched is set in a LaunchersBaseline.
+	// launched is set if the Baseline came from LaunchersBaseline.
 	launched bool
 }
 
-// LaunchersBaseline is for a cluster whose launcher installs things at a time that nothing
-// marks. It keeps what the API server made, and every CRD and webhook configuration.
+// LaunchersBaseline returns the baseline for a cluster that another launcher, such as plain
+// envtest, sets up. There is no way to tell when the launcher has finished installing things. So
+// this baseline keeps what the API server created, and every CRD and webhook configuration.
 func LaunchersBaseline() Baseline {
 	return Baseline{namespaces: sets.New(systemNamespaces()...), launched: true, matched: startingAt(time.Time{})}
 }
@@ -41,7 +44,7 @@ func startingAt(first time.Time) *atomic.Pointer[time.Time] {
 	return &latest
 }
 
-// TakeBaseline notes every object that exists now.
+// TakeBaseline returns a Baseline of every object that exists now.
 func TakeBaseline(ctx context.Context, client *kube.Client) (Baseline, error) {
 	began := time.Now()
 	api, err := client.Discover(ctx)
@@ -50,7 +53,7 @@ func TakeBaseline(ctx context.Context, client *kube.Client) (Baseline, error) {
 	}
 	listing := client.List(ctx, api.Kinds, "")
 	b := Baseline{uids: sets.New[types.UID](), namespaces: sets.New[string](), unlisted: sets.New[kube.Kind](), taken: time.Now(), matched: startingAt(began)}
-	// The API server makes these in the background, and some may be yet to come.
+	// The API server creates these in the background, so some may not exist yet.
 	b.namespaces.Insert(systemNamespaces()...)
 	for _, o := range listing.Objects {
 		b.uids.Insert(o.UID)
@@ -86,7 +89,7 @@ func (b Baseline) keeps(o kube.Object, c Cluster) bool {
 	case b.launched:
 		return o.Kind.Is(kube.CRDResource) || strings.HasSuffix(o.Kind.Name, "WebhookConfiguration") || slices.ContainsFunc(o.ManagedFields, byAPIServer)
 	}
-	// What the API server alone has written, such as its lease, it also maintains.
+	// If only the API server has written an object, such as its lease, the API server maintains it.
 	writers := slices.DeleteFunc(slices.Clone(o.ManagedFields), func(entry metav1.ManagedFieldsEntry) bool { return entry.Subresource != "" })
 	return len(writers) > 0 && !slices.ContainsFunc(writers, func(entry metav1.ManagedFieldsEntry) bool { return !byAPIServer(entry) })
 }

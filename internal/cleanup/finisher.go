@@ -1,5 +1,8 @@
-// Package cleanup finishes deletions sooner than Kubernetes would, and resets a
-// cluster. It forces things, so it is only for a cluster that kcmenv started.
+// Package cleanup finishes deletions sooner than Kubernetes would, and resets a cluster. It
+// forces deletions, so it is only for a cluster that kcmenv started.
+//
+// To sweep a namespace is to empty and finalize it without waiting for the namespace
+// controller. To reset a cluster is to delete everything that is not in a [Baseline].
 package cleanup
 
 import (
@@ -25,7 +28,7 @@ type Cluster struct {
 	Status func(controller string) controllers.Status
 	// PodsFirst reports whether the namespace controller deletes nothing else while a pod remains.
 	PodsFirst func() bool
-	// Audit is nil if the caller has taken over auditing.
+	// Audit is nil if the caller has set the API server's audit flags.
 	Audit  *audit.Log
 	Record *audit.Record
 	// Nodes is nil unless nodes are simulated.
@@ -41,7 +44,7 @@ type Nodes interface {
 	Restore(context.Context) error
 }
 
-// record makes a request, and has it recorded if it took effect.
+// record makes a request and, if it took effect, has action added to the deletion log.
 func (c Cluster) record(ctx context.Context, action audit.Action, o kube.Object, request func(context.Context) (bool, error)) error {
 	done, err := request(audit.Announce(ctx, action))
 	if done && c.Audit == nil {
@@ -51,7 +54,8 @@ func (c Cluster) record(ctx context.Context, action audit.Action, o kube.Object,
 	return err
 }
 
-// deleteAndNote records the deletion, unless somebody else was quicker.
+// deleteAndNote deletes an object and adds that to the deletion log, unless something else
+// deleted the object first.
 func (c Cluster) deleteAndNote(ctx context.Context, actor string, o kube.Object, options metav1.DeleteOptions, reason string) error {
 	return c.record(ctx, audit.Action{Actor: actor, Verb: audit.Deleted, Reason: reason}, o, func(ctx context.Context) (bool, error) {
 		return c.Client.DeleteFirst(ctx, o, options)
@@ -73,9 +77,9 @@ type Finisher struct {
 }
 
 type task struct {
-	// finishPods is set for a namespace whose pods are finished too.
+	// finishPods is set if a namespace's sweep should also complete the deletion of its pods.
 	finishPods atomic.Bool
-	// wake makes a sweep look again.
+	// wake makes a waiting sweep check its namespace again.
 	wake chan struct{}
 }
 
@@ -100,7 +104,8 @@ func (f *Finisher) Stop() {
 	f.running.Wait()
 }
 
-// spawn runs work unless the same key is being worked on, and returns the task either way.
+// spawn runs work in a goroutine, unless a task with the same key is already running. It
+// returns the task in either case.
 func (f *Finisher) spawn(key types.UID, work func(context.Context, *task)) *task {
 	f.mu.Lock()
 	defer f.mu.Unlock()
@@ -123,7 +128,7 @@ func (f *Finisher) spawn(key types.UID, work func(context.Context, *task)) *task
 	return t
 }
 
-// watch begins to follow a kind, unless that has begun already.
+// watch starts watching a kind, unless it is already being watched.
 func (f *Finisher) watch(kind kube.Kind, changed func(o kube.Object, gone bool)) {
 	source := f.Client.Metadata.Resource(kind.GroupVersionResource)
 	f.spawn(types.UID("watch "+kind.Resource), func(ctx context.Context, _ *task) {
@@ -133,7 +138,8 @@ func (f *Finisher) watch(kind kube.Kind, changed func(o kube.Object, gone bool))
 	})
 }
 
-// watchAPIServices has every sweep look again when one changes, since it may have become available.
+// watchAPIServices wakes every sweep when an APIService changes, because an aggregated API
+// that blocked a sweep may have become available.
 func (f *Finisher) watchAPIServices() {
 	f.watch(apiServiceKind(), func(kube.Object, bool) {
 		f.mu.Lock()
@@ -153,14 +159,15 @@ func (f *Finisher) WatchNamespaces() {
 	})
 }
 
-// WatchPods finishes every pod that waits for a kubelet, and has none.
+// WatchPods completes the deletion of every pod that is waiting for a kubelet and has none.
 func (f *Finisher) WatchPods() {
 	f.watch(kube.PodKind(), func(pod kube.Object, gone bool) {
 		if gone || !pod.InGracePeriod() {
 			return
 		}
 		f.spawn(pod.UID, func(ctx context.Context, _ *task) {
-			// A webhook that refuses now may be served later, and a simulated node may be deleted.
+			// Keep trying: a webhook that refuses now may be served later, and a pod loses
+			// its simulated kubelet if its node is deleted.
 			_ = kube.Poll(ctx, func() (bool, error) {
 				return (f.Nodes == nil || !f.Nodes.Tends(pod)) && f.finishPod(ctx, pod) == nil, nil
 			})
@@ -168,14 +175,15 @@ func (f *Finisher) WatchPods() {
 	})
 }
 
-// finishPod does what a kubelet does once the containers have stopped. Finalizers still hold.
+// finishPod deletes a pod with no grace period, as a kubelet does once the containers have
+// stopped. Finalizers are still respected.
 func (c Cluster) finishPod(ctx context.Context, pod kube.Object) error {
 	return c.deleteAndNote(ctx, "FinishPodDeletion", pod, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0)},
 		"no kubelet will confirm the deletion of UID "+string(pod.UID))
 }
 
-// failJobPod gives a Job's deleted pod a terminal phase. A Job that replaces only
-// failed pods keeps its finalizer on one until then.
+// failJobPod marks a Job's deleted pod as Failed. A Job that replaces only failed pods
+// keeps its finalizer on a pod until the pod has a terminal phase.
 func (c Cluster) failJobPod(ctx context.Context, o kube.Object) error {
 	pods := c.Client.CoreV1().Pods(o.Namespace)
 	pod, err := pods.Get(ctx, o.Name, metav1.GetOptions{})

@@ -11,25 +11,27 @@ import (
 )
 
 const (
-	// An obstacle, such as a webhook that refuses, gives no sign when it goes. So the next
-	// pause takes this part of the time that it has lasted, up to longestBackOff.
+	// Nothing signals when an obstacle, such as a webhook that refuses, has gone. So a
+	// blocked sweep retries after the time since its last progress divided by backOffShare,
+	// or after longestBackOff if that is shorter.
 	backOffShare   = 4
 	longestBackOff = 10 * time.Second
-	// longestWatch ends the sweep of a namespace that somebody has finalized with objects still in it.
+	// longestWatch limits the wait for the remaining objects to change. Without it, a sweep
+	// would never notice that someone has finalized its namespace with objects still in it.
 	longestWatch = time.Minute
 )
 
-// An outcome is how a pass of a sweep ended.
+// An outcome is the result of one attempt to empty and finalize a namespace.
 type outcome struct {
 	over bool
-	// left is what the pass found in the namespace.
+	// left is what the attempt found in the namespace.
 	left kube.Listing
 	// obstructed is set if a request failed, or if some kind could not be listed.
 	obstructed bool
 }
 
-// repeat makes passes until the work is over. A namespace can be stuck for the rest of a
-// suite, so it costs next to nothing while nothing changes.
+// repeat tries to empty and finalize the namespace until the work is over. A namespace can stay
+// stuck for the rest of a suite, so repeat makes almost no requests while nothing changes.
 func (s *sweep) repeat(ctx context.Context) {
 	var before map[types.UID]string
 	for progressed := time.Now(); ctx.Err() == nil; {
@@ -58,7 +60,8 @@ func (s *sweep) repeat(ctx context.Context) {
 	}
 }
 
-// await waits for a time, or for a change to what was listed. It reports whether the sweep was woken before that.
+// await waits until limit has passed, something in listed changes, or the sweep is woken.
+// It reports whether the sweep was woken.
 func (s *sweep) await(ctx context.Context, limit time.Duration, listed kube.Listing) bool {
 	ctx, cancel := context.WithTimeout(ctx, limit)
 	changed := make(chan struct{})

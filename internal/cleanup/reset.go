@@ -21,8 +21,8 @@ import (
 
 const (
 	maxObstacles = 30
-	// policyRefresh allows for the API server reloading its admission policies only
-	// once a second. Nothing shows that it has.
+	// policyRefresh is how long Reset waits after removing an admission policy. The API
+	// server reloads its policies only once a second, and gives no sign that it has.
 	policyRefresh = 1200 * time.Millisecond
 )
 
@@ -32,7 +32,7 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
 	r := reset{Finisher: f, baseline: baseline, objects: tracker{Finisher: f, since: *baseline.matched.Load()}}
-	// obstacle is from the last pass that the deadline did not cut short.
+	// obstacle is what blocked the last attempt that the deadline did not cut short.
 	var obstacle error
 	var policySeen time.Time
 	err := kube.Poll(ctx, func() (bool, error) {
@@ -73,11 +73,14 @@ type reset struct {
 	*Finisher
 	baseline Baseline
 	objects  tracker
-	// left is what the last pass found unwanted, unless something failed.
+	// left holds the unwanted objects that the last attempt found. It is nil if that
+	// attempt failed.
 	left []kube.Object
 }
 
-// pass takes the next step for each unwanted object, and returns those objects. Only a complete pass can end the reset.
+// pass takes the next step in removing each unwanted object, and returns those objects.
+// complete reports whether the search covered the whole cluster. Only then does an empty
+// result mean that the reset is done.
 func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool, _ error) {
 	api, err := r.Client.Discover(ctx)
 	if err != nil {
@@ -85,7 +88,8 @@ func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool
 	}
 	listing, complete := r.objects.look(ctx, api, r.logWorks(ctx))
 	if !complete {
-		// Listing every kind is slow, so the passes in between follow what is left.
+		// Listing every kind is slow. So look only at the objects that were left last time,
+		// and list everything when there are none.
 		var search kube.Search
 		search.AddObjects(r.left...)
 		if complete = len(r.left) == 0; complete {
@@ -107,8 +111,8 @@ func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool
 	return unwanted, complete, err
 }
 
-// disown keeps the collector from taking what is kept along with an unwanted owner.
-// It returns the unwanted objects that are now safe to remove.
+// disown removes references to unwanted owners from the objects that are kept, so that the garbage
+// collector does not delete those too. It returns the unwanted objects that are now safe to remove.
 func (r *reset) disown(ctx context.Context, objects, unwanted []kube.Object) ([]kube.Object, error) {
 	going := sets.New[types.UID]()
 	for _, o := range unwanted {
@@ -133,13 +137,14 @@ func (r *reset) remove(ctx context.Context, o kube.Object) error {
 	if !o.Terminating() || o.InGracePeriod() {
 		return r.Client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 	}
-	// Without its own finalizer, a CRD would leave its objects in etcd for a successor to find.
+	// Keep a CRD's clean-up finalizer. Without it, the CRD's objects would stay in etcd,
+	// and reappear under a new CRD of the same name.
 	needed := slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool {
 		return !o.Kind.Is(kube.CRDResource) || name != apiextensionsv1.CustomResourceCleanupFinalizer
 	})
 	if len(needed) < len(o.Finalizers) {
-		// Where a test has finalized a namespace by hand, nothing in it can be
-		// changed until it is back. A later pass removes it again.
+		// If a test has finalized a namespace by hand, the objects left in it cannot be changed
+		// until the namespace exists again. A later attempt removes the namespace again.
 		if o.Namespace != "" {
 			if err := r.Client.EnsureNamespace(ctx, o.Namespace); err != nil {
 				return err

@@ -18,14 +18,16 @@ import (
 const (
 	sweeper = "FastNamespaceDeletion"
 
-	// Without a whole audit log, these stand in for knowing that earlier writes have
-	// landed. A webhook can hold one for seconds, so then the namespace
-	// controller's own delay, and its first pass, are waited out.
+	// If the audit log is missing or incomplete, a sweep cannot see when earlier writes
+	// have finished, and waits for a fixed time instead. A webhook can hold up a write for
+	// seconds. So with webhooks, the sweep waits out the namespace controller's own delay
+	// and its first attempt to empty the namespace.
 	blindDelay            = 150 * time.Millisecond
 	blindDelayWithWebhook = 7 * time.Second
 )
 
-// Sweep begins to empty and finalize a terminating namespace, and to finish its pods. If that has begun, it hurries it.
+// Sweep starts emptying and finalizing a terminating namespace, and completing the deletion
+// of its pods. If a sweep of the namespace is already running, Sweep wakes it.
 func (f *Finisher) Sweep(namespace kube.Object) {
 	t := f.sweep(namespace)
 	t.finishPods.Store(true)
@@ -40,7 +42,7 @@ func (f *Finisher) sweep(namespace kube.Object) *task {
 	})
 }
 
-// A sweep is the work on one namespace.
+// A sweep is the work of emptying and finalizing one namespace.
 type sweep struct {
 	*Finisher
 	*task
@@ -48,17 +50,20 @@ type sweep struct {
 	began     time.Time
 	objects   tracker
 
-	// The API server refuses creates from the moment of deletion, but one that it
-	// admitted just before may land later. earlier holds those, once asked is set.
+	// The API server refuses creates once the namespace is deleted, but a create that it
+	// admitted just before may finish later. earlier holds the audit ids of those
+	// unfinished writes. It is valid once asked is set.
 	earlier []string
 	asked   bool
 	// logged is set if the audit log was working when it was last checked.
 	logged bool
-	// empty holds the kinds that were found empty after the last of them.
+	// empty holds the kinds that were found empty after all those writes had finished.
 	empty map[kube.Kind]bool
 }
 
-// pass deletes what is there. It drops its errors, because they may pass, and WaitForDeletion explains those that last.
+// pass makes one attempt: it deletes what is in the namespace, or finalizes the namespace
+// if it is empty. It discards errors, because they may be temporary, and WaitForDeletion
+// explains those that persist.
 func (s *sweep) pass(ctx context.Context) outcome {
 	settled, err := s.writesSettled(ctx)
 	if err != nil {
@@ -77,7 +82,8 @@ func (s *sweep) pass(ctx context.Context) outcome {
 	} else if len(listing.Failed) == 0 {
 		s.objects.advance(listing.Objects)
 	}
-	// Checked after listing, so that nothing listed belongs to a successor of the same name.
+	// Check the namespace after listing, to be sure that the listed objects do not belong
+	// to a new namespace of the same name.
 	namespace, err := s.Client.CoreV1().Namespaces().Get(ctx, s.namespace.Name, metav1.GetOptions{})
 	if err != nil && !apierrors.IsNotFound(err) {
 		return outcome{obstructed: true}
@@ -125,7 +131,8 @@ func (s *sweep) delete(ctx context.Context, listing kube.Listing) error {
 		} else if finishPods && o.IsPod() && o.Terminating() && slices.Contains(o.Finalizers, batchv1.JobTrackingFinalizer) {
 			return s.failJobPod(ctx, o)
 		}
-		// Deleting again in the background drops the collector's finalizers, as upstream's pass does.
+		// A terminating object is deleted again only if it has one of the garbage collector's
+		// finalizers. A background delete drops those, and the namespace controller does the same.
 		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, kube.IsCollectorFinalizer) {
 			return nil
 		}

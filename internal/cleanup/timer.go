@@ -9,18 +9,21 @@ import (
 )
 
 const (
-	// controllerDelay is the namespace controller's constant wait after it sees a terminating namespace.
+	// controllerDelay is the fixed time that the namespace controller waits after it sees a
+	// terminating namespace.
 	controllerDelay = 5 * time.Second
 	// wakeMargin allows for the controller seeing an event earlier or later than we do.
 	wakeMargin = 250 * time.Millisecond
-	// blindPass is how long a pass is taken to last when the audit log is not ours.
+	// blindPass is how long the controller is assumed to take to empty a namespace, when
+	// there is no audit log to show it.
 	blindPass = time.Second
 )
 
-// A controllerTimer tells when the real namespace controller may be at work on a name.
-// It empties a namespace by name, so if we finalized one in the middle of its
-// pass, it would go on to empty a successor. Its timer for a name even outlives
-// the namespace that set it.
+// A controllerTimer predicts when the real namespace controller may be working on a namespace.
+//
+// That controller empties a namespace by name. If kcmenv finalized the namespace meanwhile,
+// the controller would go on to empty a new namespace of the same name. The controller's
+// timer is also keyed by name, and outlives the namespace that started it.
 type controllerTimer struct {
 	audit *audit.Log
 
@@ -33,7 +36,8 @@ type wake struct {
 	at        time.Time
 }
 
-// saw notes an event of a terminating namespace, which sets the controller's timer unless one is running.
+// saw notes a watch event for a terminating namespace. Such an event starts the
+// controller's timer, unless one is already running.
 func (c *controllerTimer) saw(namespace string, now time.Time) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -43,7 +47,7 @@ func (c *controllerTimer) saw(namespace string, now time.Time) {
 	}
 }
 
-// busy reports whether a pass is under way or about to begin.
+// busy reports whether the controller is emptying the namespace, or is about to.
 func (c *controllerTimer) busy(namespace string, now time.Time) bool {
 	after := blindPass
 	if c.audit != nil {

@@ -20,25 +20,26 @@ func apiServiceKind() kube.Kind {
 	return kube.Kind{GroupVersionResource: resource, Name: "APIService", Deletable: true}
 }
 
-// logWorks reports whether the audit log is ours, and has had every event so far.
+// logWorks reports whether kcmenv has an audit log, and no event is missing from it.
 func (c Cluster) logWorks(ctx context.Context) bool {
 	return c.Audit != nil && c.Audit.Check(ctx, c.Client) == nil
 }
 
-// A tracker finds objects without listing every kind each time, by asking the audit log what has been written.
+// A tracker finds objects without listing every kind each time, by asking the audit log
+// what has been written.
 type tracker struct {
 	*Finisher
 	// namespace is "" for the whole cluster.
 	namespace string
-	// Of the objects that were last written before since, only those in pending matter.
+	// An object that was last written before since is ignored, unless it is in pending.
 	since   time.Time
 	pending []kube.Object
-	// looked is when the last look began.
+	// looked is when the last call of look began.
 	looked time.Time
 }
 
-// look finds the pending objects, and those that have been written. logged is the
-// result of logWorks. If the log cannot tell, look finds nothing and reports false.
+// look finds the pending objects, and those written after t.since. logged is the result of
+// logWorks. If the audit log cannot say what was written, look finds nothing and reports false.
 func (t *tracker) look(ctx context.Context, api kube.API, logged bool) (kube.Listing, bool) {
 	if t.looked = time.Now(); !logged {
 		return kube.Listing{}, false
@@ -53,7 +54,7 @@ func (t *tracker) look(ctx context.Context, api kube.API, logged bool) (kube.Lis
 	}
 	pending := map[schema.GroupResource][]types.NamespacedName{}
 	for _, o := range t.pending {
-		// The kind's preferred version may have changed.
+		// Leave the version out of the key, because the kind's preferred version may have changed.
 		pending[o.Kind.GroupResource()] = append(pending[o.Kind.GroupResource()], types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
 	}
 	kinds, err := t.withUndiscovered(ctx, api.Kinds, sets.KeySet(written).Union(sets.KeySet(pending)))
@@ -62,7 +63,7 @@ func (t *tracker) look(ctx context.Context, api kube.API, logged bool) (kube.Lis
 	}
 	var search kube.Search
 	for _, kind := range kinds {
-		// An aggregated API server can make objects with no request to this one.
+		// An aggregated API server can create objects without any request in the audit log.
 		if resource := kind.GroupResource(); written[resource].Others || aggregated.Has(kind.Group) {
 			search.AddKinds(kind)
 		} else if names := slices.Concat(written[resource].Names, pending[resource]); len(names) > 0 {
@@ -89,10 +90,12 @@ func (t *tracker) withUndiscovered(ctx context.Context, discovered []kube.Kind, 
 	return kinds, nil
 }
 
-// advance notes that the last look missed nothing, and that of what it found only some objects still matter.
+// advance narrows the next look to pending and to what has been written since the last look
+// began. Call it only if the last look missed nothing.
 func (t *tracker) advance(pending []kube.Object) { t.since, t.pending = t.looked, pending }
 
-// aggregatedGroups remembers the API groups that other servers serve, until an APIService is written.
+// aggregatedGroups caches the API groups that aggregated API servers serve. A write to an
+// APIService invalidates the cache.
 type aggregatedGroups struct {
 	mu     sync.Mutex
 	known  sets.Set[string]

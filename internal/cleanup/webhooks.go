@@ -15,11 +15,13 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// Webhooks are those that one suite has put into a cluster that outlives it.
+// Webhooks lists the webhooks that one suite has installed in a cluster that outlives the suite.
 type Webhooks struct {
-	// Mutating and Validating name configurations, and Converting names CRDs.
+	// Mutating and Validating are names of webhook configurations. Converting holds the
+	// names of CRDs with a conversion webhook.
 	Mutating, Validating, Converting []string
-	// CA is the suite's. A webhook that another suite has since replaced has another, and stays.
+	// CA is the suite's CA bundle. If another suite has since replaced a webhook, the
+	// webhook has a different bundle, and Remove leaves it alone.
 	CA []byte
 }
 
