@@ -19,7 +19,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
-// No test here writes a status. The real controllers and scheduler do the work, on three simulated nodes.
+// No test here writes a status. The real controllers and scheduler do the work,
+// on three simulated nodes.
 func TestDatabase(t *testing.T) {
 	ctrl.SetLogger(logr.Discard())
 	env := &kcmenv.Environment{Nodes: 3, CRDDirectoryPaths: []string{"config/crd"}, Scheme: suite.Scheme(t, AddToScheme)}
@@ -136,7 +137,7 @@ func (f *fixture) pod(name string) *corev1.Pod {
 	return pod
 }
 
-// claim returns that of the first replica.
+// claim returns the PersistentVolumeClaim of the first replica.
 func (f *fixture) claim() *corev1.PersistentVolumeClaim {
 	claim := &corev1.PersistentVolumeClaim{ObjectMeta: f.named("data-db-0")}
 	f.refresh(claim)

@@ -1,5 +1,5 @@
-// Package database is an operator with workloads. Each Database owns a StatefulSet with
-// claims, a Service, and a Job for each backup. Its tests run on simulated nodes.
+// Package database is an example operator that manages workloads. Each Database owns a StatefulSet
+// with volume claims, a Service, and a Job for each backup. Its tests run on simulated nodes.
 package database
 
 import (

@@ -84,7 +84,7 @@ func (r reconciler) connect(ctx context.Context, name string) (client.Client, er
 		return nil, err
 	}
 	cfg.Timeout = memberTimeout
-	// With Secrets read directly, the member has no cache to start.
+	// Secrets are read without a cache, so there is no need to start the member's cache.
 	member, err := cluster.New(cfg, func(options *cluster.Options) {
 		options.Client.Cache = &client.CacheOptions{DisableFor: []client.Object{&corev1.Secret{}}}
 	})

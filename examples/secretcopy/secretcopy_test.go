@@ -21,7 +21,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
-// world is a hub with the operator on it, and two members.
+// A world is a hub cluster that runs the operator, and two member clusters.
 type world struct {
 	kcmenv.Fleet
 	hub client.Client
@@ -69,7 +69,7 @@ func (w world) password(t *testing.T, member, name string) string {
 	return string(secret.Data["password"])
 }
 
-// share has a new Secret copied to both members.
+// share creates a Secret and a SecretCopy, and waits until both members have a copy.
 func (w world) share(t *testing.T, name string) *secretcopy.SecretCopy {
 	wanted := &secretcopy.SecretCopy{
 		ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(t, w.Fleet["hub"]), Name: name},

@@ -1,5 +1,5 @@
-// Package secretcopy is an operator across clusters. It runs on a hub, and copies
-// Secrets from there into member clusters.
+// Package secretcopy is an example of a multi-cluster operator. It runs on a hub cluster,
+// and copies Secrets from there into member clusters.
 package secretcopy
 
 import (
@@ -29,7 +29,7 @@ type Spec struct {
 	TargetNamespace string   `json:"targetNamespace"`
 }
 
-// Status has Copied, or the reason why not, for each member.
+// Status maps each member's name to Copied, or to the error that occurred there.
 type Status struct {
 	Members map[string]string `json:"members,omitempty"`
 }

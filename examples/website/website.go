@@ -64,8 +64,8 @@ func (r Reconciler) Reconcile(ctx context.Context, request ctrl.Request) (ctrl.R
 	if err := r.Get(ctx, request.NamespacedName, &site); err != nil {
 		return ctrl.Result{}, client.IgnoreNotFound(err)
 	}
-	// In a foreground delete the owner stays while its children go. Without this
-	// check, each child's deletion would bring it back.
+	// In a foreground delete, the owner remains while its children are deleted. Without
+	// this check, the reconciler would re-create each deleted child.
 	if !site.DeletionTimestamp.IsZero() {
 		return ctrl.Result{}, nil
 	}

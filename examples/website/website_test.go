@@ -39,7 +39,8 @@ func TestWebsite(t *testing.T) {
 		}
 	})
 
-	// An informer that cannot watch still lists, so such an operator only seems slow.
+	// An informer that may not watch falls back on listing, so the operator works and only
+	// seems slow.
 	t.Run("a role that lacks watch is named", func(t *testing.T) {
 		cfg, err := env.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "operators", Name: "forgetful"}, "testdata/no-watch.yaml")
 		suite.Must(t, err)
@@ -73,8 +74,9 @@ func TestWebsite(t *testing.T) {
 	})
 }
 
-// recreatesChildren reconciles a site in the middle of a foreground delete.
-// Plain envtest never gets there, because nothing removes the page.
+// recreatesChildren reconciles a site in the middle of a foreground delete, and reports
+// whether the reconciler re-created its page. Plain envtest never reaches that state,
+// because nothing deletes the page.
 func recreatesChildren(t *testing.T, env *kcmenv.Environment, reconciler reconcile.Reconciler) bool {
 	c, err := client.NewWithWatch(env.Config, client.Options{Scheme: env.Scheme})
 	suite.Must(t, err)
@@ -86,13 +88,14 @@ func recreatesChildren(t *testing.T, env *kcmenv.Environment, reconciler reconci
 	_, err = reconciler.Reconcile(ctx, request)
 	suite.Must(t, err)
 	suite.Must(t, c.Get(ctx, request.NamespacedName, page))
-	// Once an object with a missing owner has gone, the collector has seen the page too.
+	// Make sure that the garbage collector knows about the page: create a later ConfigMap
+	// whose owner is missing, and wait until it is collected.
 	stray := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
 		Namespace: ns, Name: "stray", OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: "absent", UID: "absent"}},
 	}}
 	suite.Must(t, c.Create(ctx, stray))
 	suite.Must(t, env.WaitForDeletion(ctx, stray))
-	// The collector may remove a second page before a Get could see it. A watch misses nothing.
+	// The garbage collector may delete a re-created page before a Get could see it, so use a watch.
 	events, err := c.Watch(ctx, &corev1.ConfigMapList{}, &client.ListOptions{Namespace: ns, Raw: &metav1.ListOptions{ResourceVersion: page.ResourceVersion}})
 	suite.Must(t, err)
 	defer events.Stop()
@@ -101,7 +104,7 @@ func recreatesChildren(t *testing.T, env *kcmenv.Environment, reconciler reconci
 	suite.Must(t, env.WaitForDeletion(ctx, page))
 	_, err = reconciler.Reconcile(ctx, request)
 	suite.Must(t, err)
-	// This marks the end of what the reconciler did.
+	// In the watch, this ConfigMap marks the end of what the reconciler did.
 	last := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ns, Name: "last"}}
 	suite.Must(t, c.Create(ctx, last))
 	suite.Must(t, c.Patch(ctx, site, client.RawPatch(types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`))))

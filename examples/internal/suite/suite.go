@@ -19,7 +19,7 @@ func Must(t *testing.T, err error) {
 	}
 }
 
-// Eventually waits for a condition, and fails the test if it does not come.
+// Eventually polls until holds returns true, and fails the test if that takes more than a minute.
 func Eventually(t *testing.T, what string, holds func() bool) {
 	t.Helper()
 	if wait.PollUntilContextTimeout(t.Context(), 20*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) { return holds(), nil }) != nil {
@@ -27,7 +27,7 @@ func Eventually(t *testing.T, what string, holds func() bool) {
 	}
 }
 
-// Scheme returns the built-in kinds and an operator's.
+// Scheme returns a scheme with the built-in kinds and those that add registers.
 func Scheme(t *testing.T, add func(*runtime.Scheme)) *runtime.Scheme {
 	scheme := runtime.NewScheme()
 	Must(t, clientgoscheme.AddToScheme(scheme))
