@@ -72,7 +72,7 @@ func asOrdinaryUser(t *testing.T, dir string, env []string, args ...string) *cal
 	if _, err := os.Stat(program); err != nil {
 		kit.WriteFile(t, program, kit.ReadFile(t, kcmenvCall(t, nil).Path))
 	}
-	c := newCall(t, program, slices.Concat([]string{"HOME=" + dir, "XDG_CACHE_HOME=", "XDG_DATA_HOME=", "TMPDIR=" + dir}, env), args...)
+	c := newCall(t, program, slices.Concat([]string{"HOME=" + dir, "TMPDIR=" + dir}, env), args...)
 	kit.AsOrdinaryUser(t, c.Cmd, dir)
 	return c
 }
@@ -82,7 +82,10 @@ func TestOutputIsSafeForAnyPath(t *testing.T) {
 	_, _, env := mirrored(t, "1.34.1")
 	const relative = "a 'b' \"c\" $(touch run) `d`\n\\e"
 	use := kcmenvCall(t, env, "use", "v1.34", "--bin-dir", relative, "-p", "env")
-	use.Dir = t.TempDir()
+	// The command is told its real working folder, and on macOS the temporary one is a link.
+	dir, err := filepath.EvalSymlinks(t.TempDir())
+	kit.Must(t, err)
+	use.Dir = dir
 	output, err := exec.Command("sh", "-c", `eval "$1"; printf %s "$KUBEBUILDER_ASSETS"`, "sh", use.succeeds()).Output()
 	if want := folderOf(filepath.Join(use.Dir, relative), "1.34.1"); err != nil || string(output) != want {
 		t.Errorf("got %q, %v; want %q", output, err, want)

@@ -19,7 +19,7 @@ func countingBinary(t *testing.T, path, version string, size int) string {
 
 func TestAnswersAreRememberedWhileTheBinaryIsTheSame(t *testing.T) {
 	home := t.TempDir()
-	kit.Setenv(t, "HOME="+home, "XDG_CACHE_HOME=")
+	t.Setenv("HOME", home)
 	want := func(path, question, answer string, runs int) {
 		t.Helper()
 		got, err := Ask(t.Context(), APIServer, path, question)

@@ -36,7 +36,7 @@ func newRig(t *testing.T, versions ...string) *rig {
 	for _, version := range versions {
 		r.Publish(t, version, kit.Scripts(version))
 	}
-	kit.Setenv(t, append(r.Env(), "KCM_BIN_DIR="+r.root, "KUBEBUILDER_ASSETS=", "XDG_DATA_HOME="+t.TempDir())...)
+	kit.Setenv(t, append(r.Env(), "KCM_BIN_DIR="+r.root, "KUBEBUILDER_ASSETS=")...)
 	return r
 }
 
@@ -311,6 +311,8 @@ func TestMemoryDoesNotGrowWithTheFile(t *testing.T) {
 		files[name] = append(append(files[name], "exit\n"...), make([]byte, 16<<20)...)
 	}
 	r.Publish(t, "1.34.1", files)
+	// The answers that other tests have had remembered would be read, and counted too.
+	t.Setenv("HOME", t.TempDir())
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	r.mustUse("1.34.1")
