@@ -80,7 +80,7 @@ func TestTheSchedulerIsFetchedOnlyForNodes(t *testing.T) {
 
 func TestNothingConfiguredFetchesEverything(t *testing.T) {
 	mirror, store, version := kit.NewMirror(t), t.TempDir(), kit.RealVersion(t)
-	mirror.Publish(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
+	mirror.PublishIndexed(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
 	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS=")...)
 	// Binaries in envtest's legacy folder would rightly be preferred.
 	_, err := os.Stat("/usr/local/kubebuilder/bin")

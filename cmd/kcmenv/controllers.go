@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -73,15 +72,13 @@ func mark(selected bool) string {
 
 const controllersUsage = "the controllers, such as +accounts,-gc; KCM_CONTROLLERS applies on top"
 
-// installedCatalog fetches nothing.
+// installedCatalog asks the installed controller manager for its controllers, or else returns the built-in list.
 func installedCatalog(ctx context.Context, variables config.Variables) (controllers.Catalog, error) {
 	fetcher, err := binaries.NewFetcher(variables.Getenv, kcmenv.DefaultBinaryAssetsIndexURL)
 	if err != nil {
 		return controllers.Catalog{}, err
 	}
-	fetcher.InstalledOnly = true
-	found, _ := fetcher.Resolve(ctx, binaries.Request{}) // Finding nothing is no error here.
-	if path := cmp.Or(found.Paths[binaries.ControllerManager], variables.Getenv("TEST_ASSET_KUBE_CONTROLLER_MANAGER")); path != "" {
+	if path := fetcher.InstalledManager(ctx); path != "" {
 		return kcm.ReadCatalog(ctx, path, 0)
 	}
 	return controllers.KnownCatalog(), nil

@@ -77,7 +77,7 @@ func freePort(t *testing.T) string {
 func TestOtherLauncher(t *testing.T) {
 	t.Parallel()
 	_, _, env := realRelease(t)
-	standIns := kcmenvCall(t, env, "use", "--inject", "-p", "path").succeeds()
+	standIns := kcmenvCall(t, env, "use", kit.RealVersion(t), "--inject", "-p", "path").succeeds()
 	tmp, dir, etcdURL, port := t.TempDir(), t.TempDir(), "http://127.0.0.1:"+freePort(t), freePort(t)
 	env = append(env, "TMPDIR="+tmp, "KUBEBUILDER_ASSETS=", "KCM_CONTROLLERS=+serviceaccount")
 	file := func(name string, content []byte) string {

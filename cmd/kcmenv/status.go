@@ -22,8 +22,17 @@ func newStatus(stderr io.Writer, variables config.Variables) binaries.Status {
 	return plain
 }
 
-// terminalStatus draws a bar for each download.
+// terminalStatus draws a bar for each download, and a clock for each long step.
 type terminalStatus struct{ binaries.PlainStatus }
+
+// During keeps to one line, which it redraws every second.
+func (s terminalStatus) During(doing string, step func() error) error {
+	// The padding covers what is left of a longer time, as when 2m0s follows 1m59s.
+	draw := func(elapsed time.Duration) { fmt.Fprintf(s.Out, "\rkcmenv: %s %-6s", doing, elapsed) }
+	draw(0)
+	defer fmt.Fprintln(s.Out)
+	return binaries.Ticking(time.Second, step, draw)
+}
 
 func (s terminalStatus) Transfer(name string, size int64) io.WriteCloser {
 	if size == 0 {

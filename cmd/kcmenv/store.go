@@ -62,8 +62,9 @@ type storeCall struct {
 	selector binaries.Selector
 }
 
-// storeCommand completes a verb. unselected gives the selector to use when none is passed.
-func storeCommand(variables config.Variables, cmd *cobra.Command, unselected func() (string, string), do func(*storeCall) error) *cobra.Command {
+// storeCommand gives a verb the store's flags and its VERSION argument. unselected
+// returns the selector to use when that argument is left out.
+func storeCommand(variables config.Variables, cmd *cobra.Command, unselected func() (binaries.Selector, error), do func(*storeCall) error) *cobra.Command {
 	call := &storeCall{Command: cmd}
 	call.register(cmd.Flags(), variables)
 	cmd.Long = cmd.Long + "\n" + selectorHelp
@@ -74,12 +75,13 @@ func storeCommand(variables config.Variables, cmd *cobra.Command, unselected fun
 	_ = cmd.RegisterFlagCompletionFunc("print", cobra.FixedCompletions(printFormats(), cobra.ShellCompDirectiveNoFileComp))
 	_ = cmd.MarkFlagDirname("bin-dir")
 	cmd.RunE = func(_ *cobra.Command, args []string) (err error) {
-		text, origin := unselected()
 		if len(args) > 0 && args[0] != "" {
-			text, origin = args[0], "the version"
+			call.selector, err = parseSelector(args[0], "the version")
+		} else {
+			call.selector, err = unselected()
 		}
-		if call.selector, err = binaries.ParseSelector(text); err != nil {
-			return fmt.Errorf("%s: %w", origin, err)
+		if err != nil {
+			return err
 		}
 		if call.fetcher, err = binaries.NewFetcher(variables.Getenv, kcmenv.DefaultBinaryAssetsIndexURL); err != nil {
 			return err
@@ -96,7 +98,15 @@ func storeCommand(variables config.Variables, cmd *cobra.Command, unselected fun
 	return cmd
 }
 
-func anyVersion() (text, origin string) { return "", "" }
+func parseSelector(text, origin string) (binaries.Selector, error) {
+	selector, err := binaries.ParseSelector(text)
+	if err != nil {
+		return selector, fmt.Errorf("%s: %w", origin, err)
+	}
+	return selector, nil
+}
+
+func anyVersion() (binaries.Selector, error) { return binaries.ParseSelector("") }
 
 type printFormat string
 

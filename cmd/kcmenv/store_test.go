@@ -31,7 +31,11 @@ func buildSetupEnvtest(t *testing.T) string {
 func TestAgreesWithSetupEnvtest(t *testing.T) {
 	t.Parallel()
 	theirs := buildSetupEnvtest(t)
-	mirror, _, env := mirrored(t, "1.33.2", "1.32.0", "1.34.1", "1.34.0", "1.34.3", "1.33.0", "1.35.0", "1.36.0-rc.1")
+	mirror, _, env := mirrored(t, "1.32.0", "1.34.1", "1.34.0", "1.33.0", "1.35.0", "1.36.0-rc.1")
+	// The selectors need more patches to choose from than the real index has.
+	for _, version := range []string{"1.33.2", "1.34.3"} {
+		mirror.PublishIndexed(t, version, kit.Scripts(version))
+	}
 	mirror.PublishFor(t, "1.31.0", "plan9/arm", kit.Scripts("1.31.0"))
 	parent := t.TempDir()
 	theirStore, ourStore := filepath.Join(parent, "theirs", "it's bin"), filepath.Join(parent, "ours", "it's bin")
@@ -131,14 +135,14 @@ func TestSideload(t *testing.T) {
 	wantFourBinaries(t, kcmenvCall(t, env, "use", "1.34", "-p", "path").succeeds())
 }
 
-func TestHomeThatIsReadOnlyOrUnset(t *testing.T) {
+func TestNamedStoreThatIsReadOnly(t *testing.T) {
 	t.Parallel()
 	_, _, env := mirrored(t, "1.34.1")
 	home, env := t.TempDir(), append(env, "KCM_BIN_DIR=")
 	locked := filepath.Join(home, "locked")
 	kit.Must(t, os.Mkdir(locked, 0o555))
-	asOrdinaryUser(t, home, append(env, "HOME="+locked), "use").fails("permission denied", "KCM_BIN_DIR")
-	asOrdinaryUser(t, home, append(env, "HOME="), "use").fails("KCM_BIN_DIR")
+	// A folder that the user has named is never replaced by another.
+	asOrdinaryUser(t, home, env, "use", "--bin-dir", locked).fails("permission denied", "KCM_BIN_DIR")
 	wantFourBinaries(t, asOrdinaryUser(t, home, append(env, "HOME=", "KCM_BIN_DIR=store"), "use", "-p", "path").succeeds())
 
 	// A warm store may be read-only, and one that is not can be deleted.
@@ -152,11 +156,59 @@ func TestHomeThatIsReadOnlyOrUnset(t *testing.T) {
 	shell("chmod -R u+w frozen")
 }
 
+func TestHomeThatIsReadOnlyOrUnset(t *testing.T) {
+	t.Parallel()
+	for _, home := range []string{"HOME=/", "HOME="} {
+		mirror, _, env := mirrored(t, "1.34.1")
+		tmp := t.TempDir()
+		call := func(args ...string) *call { return asOrdinaryUser(t, tmp, append(env, "KCM_BIN_DIR=", home), args...) }
+		first := call("use", "-p", "path")
+		dir := first.succeeds()
+		wantFourBinaries(t, dir)
+		fallback := filepath.Dir(filepath.Dir(dir))
+		kit.WantText(t, first.stderr.String(), "keeping the binaries in "+fallback, "KCM_BIN_DIR")
+		if info, err := os.Stat(fallback); err != nil || info.Mode().Perm() != 0o700 || filepath.Dir(fallback) != tmp {
+			t.Fatalf("%s is not a private folder in %s: %v", fallback, tmp, err)
+		}
+		if again := call("use", "-p", "path").succeeds(); again != dir || mirror.Requests(".tar.gz") != 1 {
+			t.Errorf("got %s and %d downloads, want the same folder and one", again, mirror.Requests(".tar.gz"))
+		}
+		kit.WantText(t, call("use", "--inject", "-p", "path").succeeds(), fallback)
+
+		// Binaries that another user could have replaced are not run.
+		kit.Must(t, os.Chmod(fallback, 0o777))
+		call("use").fails(fallback, "mode 0700", "KCM_BIN_DIR")
+		kit.Must(t, os.Chmod(fallback, 0o700))
+
+		kit.WantText(t, call("list", "-i").succeeds(), "1.34.1")
+		call("cleanup").succeeds()
+		if got := kit.Entries(t, filepath.Dir(dir)); len(got) > 0 {
+			t.Errorf("cleanup left %v", got)
+		}
+	}
+}
+
+func TestUseWithNoVersionAndNoNetwork(t *testing.T) {
+	t.Parallel()
+	_, store, env := mirrored(t, "1.34.1", "1.35.0")
+	offline := slices.Concat(env, kit.Offline(t))
+	kcmenvCall(t, offline, "use").fails("refused")
+	kcmenvCall(t, env, "use", "1.34").succeeds()
+	use := kcmenvCall(t, offline, "use", "-p", "path")
+	if got := use.succeeds(); got != folderOf(store, "1.34.1") {
+		t.Errorf("got %s, want the installed version", got)
+	}
+	kit.WantText(t, use.stderr.String(), "refused", "using 1.34.1, which is installed")
+	if got := kcmenvCall(t, env, "use", "-p", "path").succeeds(); got != folderOf(store, "1.35.0") {
+		t.Errorf("with the network back, got %s, want the newest", got)
+	}
+}
+
 func TestEightProcessesOnAnEmptyStoreWithOneKilled(t *testing.T) {
 	t.Parallel()
 	mirror, store, env := mirrored(t)
 	version := kit.RealVersion(t)
-	mirror.Publish(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
+	mirror.PublishIndexed(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
 	halfway := make(chan struct{})
 	mirror.Break(".tar.gz", func(w http.ResponseWriter, r *http.Request, content []byte, n int) bool {
 		if n == 1 {

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -14,8 +13,11 @@ import (
 )
 
 func useCommand(variables config.Variables) *cobra.Command {
-	unselected := func() (string, string) {
-		return cmp.Or(variables.Getenv("ENVTEST_K8S_VERSION"), "latest"), "ENVTEST_K8S_VERSION"
+	unselected := func() (binaries.Selector, error) {
+		if version := variables.Getenv("ENVTEST_K8S_VERSION"); version != "" {
+			return parseSelector(version, "ENVTEST_K8S_VERSION")
+		}
+		return binaries.NewestIfPossible(), nil
 	}
 	var inject bool
 	cmd := storeCommand(variables, &cobra.Command{
@@ -24,8 +26,9 @@ func useCommand(variables config.Variables) *cobra.Command {
 		Short:     "Print a folder with all four binaries, and fetch it if need be",
 		Long: `Print a folder with etcd, kube-apiserver, kubectl and kube-controller-manager, and
 fetch what is missing from the sources in KCM_SOURCES. VERSION defaults to
-ENVTEST_K8S_VERSION, and then to latest. If KCM_NODES asks for simulated nodes, the
-folder also has kube-scheduler.
+ENVTEST_K8S_VERSION, and then to the newest on offer, or without a network to the
+newest installed. If KCM_NODES asks for simulated nodes, the folder also has
+kube-scheduler.
 
 With --inject, the folder's etcd and kube-apiserver are stand-ins, as under "kcmenv
 inject". Any envtest suite that uses it gets the controllers.`,

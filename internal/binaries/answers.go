@@ -14,7 +14,8 @@ import (
 const (
 	// smallestReal is below the size of any real binary here, and far above that of a script.
 	smallestReal = 10 << 20
-	// answersFolder is apart from the store, which a run that fetches nothing must not create, perhaps as root.
+	// answersFolder is outside the store, because a run that fetches nothing must not create the
+	// store. If that run were root's, the user could no longer write to it.
 	answersFolder = "kcmenv-answers"
 )
 
@@ -52,7 +53,7 @@ func identify(name, path string) (identity, bool) {
 	return identity{Path: path, Size: info.Size(), Modified: info.ModTime().UnixNano(), Mode: info.Mode()}, true
 }
 
-// Ask is Output for a question, such as --version, that the named binary always answers alike.
+// Ask is like Output, for a question such as --version to which the binary always gives the same answer.
 // It runs the binary only if the answer is not remembered.
 func Ask(ctx context.Context, name, path string, args ...string) (string, error) {
 	binary, lasting := identify(name, path)
@@ -88,7 +89,8 @@ func readAnswer(file string) (known answer) {
 	return known
 }
 
-// remember also drops the answers of binaries that have gone. A failure only costs the next caller time.
+// remember stores an answer, and drops those of binaries that no longer exist. It ignores
+// failures, which only cost the next caller some time.
 func remember(file string, a answer) {
 	dir := filepath.Dir(file)
 	entries, _ := os.ReadDir(dir)

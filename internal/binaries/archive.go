@@ -9,8 +9,8 @@ import (
 	"path"
 )
 
-// extract stages the named binaries from a .tar.gz. An entry's path only
-// identifies it, so nothing in an archive decides where a file is written.
+// extract stages the named binaries from a .tar.gz. An entry's path is used only to
+// recognise it, so an archive cannot decide where a file is written.
 func (l limits) extract(archive io.Reader, job job, names []string) error {
 	unzipped, err := gzip.NewReader(archive)
 	if err != nil {

@@ -2,12 +2,9 @@ package binaries
 
 import (
 	"context"
-	"encoding/json"
 	"errors"
 	"fmt"
-	goversion "go/version"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strings"
 
@@ -17,37 +14,15 @@ import (
 const (
 	kubernetesModule = "k8s.io/kubernetes"
 	etcdModule       = "go.etcd.io/etcd/server/v3"
-	// etcdVersion serves every supported Kubernetes.
-	etcdVersion = "v3.6.17"
+	// etcdVersion serves every supported Kubernetes. It must build with the Go that go.mod names,
+	// which later patches do not.
+	etcdVersion = "v3.6.6"
 )
 
-// buildSource compiles binaries from their Go modules. Neither module can be
-// given to go install, so each is built from a throwaway module that requires it.
+// buildSource compiles binaries from their Go modules, for any platform.
 type buildSource struct{ status Status }
 
 func (buildSource) name() string { return "build" }
-
-// goEnv keeps the caller's workspace and build flags out of these builds.
-func goEnv() []string {
-	return []string{"GOWORK=off", "GOFLAGS=-mod=mod", "GO111MODULE=on", "CGO_ENABLED=0"}
-}
-
-func goTool() (string, error) {
-	path, err := exec.LookPath("go")
-	if err != nil {
-		return "", errors.New("go is not on PATH")
-	}
-	return path, nil
-}
-
-// goQuery runs go away from any module of the caller's.
-func goQuery(ctx context.Context, args ...string) ([]byte, error) {
-	tool, err := goTool()
-	if err != nil {
-		return nil, err
-	}
-	return toolOutput(ctx, filepath.VolumeName(tool)+string(filepath.Separator), goEnv(), tool, args...)
-}
 
 func (buildSource) offers(ctx context.Context, platform Platform) ([]Release, error) {
 	output, err := goQuery(ctx, "list", "-m", "-versions", kubernetesModule)
@@ -66,27 +41,54 @@ func (buildSource) offers(ctx context.Context, platform Platform) ([]Release, er
 	return releases, nil
 }
 
-func (s buildSource) fetch(ctx context.Context, job job, names []string) error {
-	var kubernetes *throwaway
-	// etcd comes first in names, and last here, so that a wrong version fails before any build.
-	for i := len(names) - 1; i >= 0; i-- {
-		var err error
-		module, pkg := kubernetes, kubernetesModule+"/cmd/"+names[i]
-		if names[i] == Etcd {
-			pkg = etcdModule
-			module, err = newThrowaway(ctx, etcdModule, etcdVersion)
+// newestBuildable returns the first of the versions, which come newest first, that this Go can build.
+func newestBuildable(ctx context.Context, versions []Version) (Version, bool) {
+	for _, v := range versions {
+		if supported(v) != nil {
+			break
+		}
+		if _, err := buildableModule(ctx, kubernetesModule, "v"+v.String()); !errors.As(err, &oldGoError{}) {
+			return v, err == nil
+		}
+	}
+	return Version{}, false
+}
+
+func (s buildSource) fetch(ctx context.Context, job job, names []string) (err error) {
+	// Every module is checked first, so that a wrong version or an old Go fails before any long build.
+	var etcd, kubernetes *throwaway
+	for _, name := range names {
+		if name == Etcd {
+			etcd, err = newThrowaway(ctx, etcdModule, etcdVersion)
 		} else if kubernetes == nil {
 			kubernetes, err = newKubernetesThrowaway(ctx, job.release.Version)
-			module = kubernetes
-		}
-		if err == nil {
-			err = s.build(ctx, job, names[i], pkg, module)
 		}
 		if err != nil {
 			return err
 		}
 	}
+	s.status.Say(buildNotice(job.release, kubernetes != nil))
+	for _, name := range names {
+		module, pkg := kubernetes, kubernetesModule+"/cmd/"+name
+		if name == Etcd {
+			module, pkg = etcd, etcdModule
+		}
+		if err := s.build(ctx, job, name, pkg, module); err != nil {
+			return err
+		}
+	}
 	return nil
+}
+
+// buildNotice warns of the wait, in lines that fit a terminal.
+func buildNotice(release Release, withKubernetes bool) string {
+	if !withKubernetes {
+		return fmt.Sprintf("compiling etcd for %s, which takes a minute or two", release.Platform)
+	}
+	return fmt.Sprintf(`compiling Kubernetes %s for %s from source.
+  This can take over ten minutes, but the result is kept for later runs.
+  To avoid it, remove build from KCM_SOURCES, and name a mirror in
+  KCM_RELEASE_URL or store your own binaries with "kcmenv sideload".`, release.Version, release.Platform)
 }
 
 func (s buildSource) build(ctx context.Context, job job, name, pkg string, module *throwaway) error {
@@ -101,13 +103,7 @@ func (s buildSource) build(ctx context.Context, job job, name, pkg string, modul
 	if err := os.WriteFile(filepath.Join(dir, "go.mod"), []byte(module.goMod), 0o644); err != nil {
 		return err
 	}
-	duration := "over ten minutes"
-	if name == Etcd {
-		duration = "a minute or two"
-	}
-	doing := fmt.Sprintf("building %s %s", name, module.version)
-	s.status.Say(fmt.Sprintf("%s from source, which can take %s the first time; "+
-		"to avoid it, remove build from KCM_SOURCES; %s", doing, duration, ownBinaryAdvice(name)))
+	doing := fmt.Sprintf("building %s %s", name, module.required.version)
 	built := filepath.Join(dir, "built")
 	err = job.run(ctx, s.status, doing, process.Command{
 		Path: tool,
@@ -122,44 +118,21 @@ func (s buildSource) build(ctx context.Context, job job, name, pkg string, modul
 	return os.Rename(built, job.path(name))
 }
 
-// A throwaway is a module that exists to build another's commands.
+// A throwaway is a temporary module that requires Kubernetes or etcd, and builds its commands.
+// "go install" refuses both, because their go.mod files have replace directives.
 type throwaway struct {
-	version, goMod string
+	required goModule
+	goMod    string
 	// stamps are linker flags that set the version which the binary reports.
 	stamps string
-	// upstream is the required module's own go.mod.
-	upstream struct {
-		Go      string
-		Replace []struct{ Old, New struct{ Path string } }
-	}
 }
 
-func newThrowaway(ctx context.Context, module, version string) (*throwaway, error) {
-	output, err := goQuery(ctx, "list", "-m", "-json", module+"@"+version)
+func newThrowaway(ctx context.Context, path, version string) (*throwaway, error) {
+	module, err := buildableModule(ctx, path, version)
 	if err != nil {
 		return nil, err
 	}
-	var info struct{ GoMod string }
-	if err := json.Unmarshal(output, &info); err != nil {
-		return nil, fmt.Errorf("cannot read the answer of go list: %w", err)
-	}
-	if output, err = goQuery(ctx, "mod", "edit", "-json", info.GoMod); err != nil {
-		return nil, err
-	}
-	t := &throwaway{version: version}
-	if err := json.Unmarshal(output, &t.upstream); err != nil {
-		return nil, fmt.Errorf("cannot read the answer of go mod edit: %w", err)
-	}
-	if output, err = goQuery(ctx, "env", "GOVERSION", "GOTOOLCHAIN"); err != nil {
-		return nil, err
-	}
-	have, toolchain, _ := strings.Cut(string(output), "\n")
-	switches := strings.Contains(toolchain, "auto") || strings.Contains(toolchain, "path")
-	if !switches && goversion.IsValid(have) && goversion.Compare(have, "go"+t.upstream.Go) < 0 {
-		return nil, fmt.Errorf("%s is too old: %s %s needs Go %s; upgrade Go, or set GOTOOLCHAIN=auto", have, module, version, t.upstream.Go)
-	}
-	t.goMod = fmt.Sprintf("module throwaway\n\ngo %s\n\nrequire %s %s\n", t.upstream.Go, module, version)
-	return t, nil
+	return &throwaway{required: module, goMod: fmt.Sprintf("module throwaway\n\ngo %s\n\nrequire %s %s\n", module.Go, path, version)}, nil
 }
 
 // newKubernetesThrowaway points each module that Kubernetes keeps in its own
@@ -171,7 +144,7 @@ func newKubernetesThrowaway(ctx context.Context, v Version) (*throwaway, error) 
 	}
 	published := v
 	published.Major = 0
-	for _, replace := range module.upstream.Replace {
+	for _, replace := range module.required.Replace {
 		if strings.HasPrefix(replace.New.Path, "./staging/") {
 			module.goMod += fmt.Sprintf("replace %s => %[1]s v%s\n", replace.Old.Path, published)
 		}

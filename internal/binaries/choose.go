@@ -6,12 +6,15 @@ import (
 	"slices"
 )
 
-// choose settles on one version: the newest installed, unless the selector asks
-// for the newest on offer. The first source with a match decides what is on offer.
-func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string, offline bool) (Version, error) {
+// offline reports whether fetching is forbidden.
+func (f *Fetcher) offline(selector Selector) bool { return f.InstalledOnly || selector.onDisk }
+
+// choose picks one version: the newest installed, unless the selector asks for the newest on offer.
+func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string) (Version, error) {
 	if v, ok := selector.exact(); ok {
 		return v, nil
 	}
+	offline := f.offline(selector)
 	local := f.local(selector, names, offline)
 	switch {
 	case len(local) > 0 && (offline || !selector.spec.CheckLatest):
@@ -20,26 +23,49 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string,
 		return Version{}, forbidden(fmt.Sprintf("no version from 1.%d on is installed for %s", oldestMinor, f.Platform), names)
 	case offline:
 		return Version{}, forbidden(fmt.Sprintf("no version that matches %s is installed for %s", selector, f.Platform), names)
-	case f.Store.err != nil:
-		return Version{}, f.Store.err
+	case f.Store.unusable() != nil:
+		return Version{}, f.Store.unusable()
 	case f.Force:
 		local = nil
 	}
-	var failed failures
-	for _, src := range f.sources() {
-		offered, err := f.offered(ctx, src, selector)
-		if err == nil {
-			return selector.filter(append(offered, local...))[0], nil
-		}
-		if fatal := failed.add(ctx, src, err); fatal != nil {
-			return Version{}, fatal
-		}
+	canSettle := len(local) > 0 && !selector.insists()
+	offered, failed, err := f.firstOffer(ctx, selector, canSettle)
+	switch {
+	case err != nil:
+		return Version{}, err
+	case len(offered) > 0:
+		return selector.filter(append(offered, local...))[0], nil
+	case canSettle:
+		f.Status.Say(fmt.Sprintf("using %s, which is installed, because the newest version could not be looked up", local[0]))
+		return local[0], nil
 	}
 	return Version{}, failed.error(fmt.Sprintf("a version that matches %s for %s", selector, f.Platform), names[0])
 }
 
-// local returns the matching versions on the disk, newest first. A complete folder
-// needs no network, so with nothing asked for it beats a newer one that is not.
+// firstOffer returns the matching versions of the first source that has any, newest first.
+// With canSettle, an installed version would do, so no other source's failure leads to a long build.
+func (f *Fetcher) firstOffer(ctx context.Context, selector Selector, canSettle bool) (_ []Version, failed failures, _ error) {
+	for _, src := range f.sources() {
+		if _, isBuild := src.(buildSource); isBuild && canSettle && len(failed.reasons) > 0 {
+			continue
+		}
+		f.sayWhy(trying(src), failed)
+		offered, err := f.offered(ctx, src, selector)
+		if err == nil {
+			return offered, failed, nil
+		}
+		if fatal := failed.add(ctx, src, err); fatal != nil {
+			return nil, failed, fatal
+		}
+	}
+	if canSettle {
+		f.sayWhy("trying the store", failed)
+	}
+	return nil, failed, nil
+}
+
+// local returns the matching versions on the disk, newest first. If no version is named, a
+// complete folder is preferred to a newer, incomplete one, because it needs no network.
 func (f *Fetcher) local(selector Selector, names []string, offline bool) []Version {
 	complete, begun := releasesIn(f.Store.shelves(), names), releasesIn(f.Store.shelves(), envtestNames())
 	tiers := [][]Release{complete, begun, releasesIn(f.alsoShelves, envtestNames())}
@@ -48,7 +74,7 @@ func (f *Fetcher) local(selector Selector, names []string, offline bool) []Versi
 	}
 	for _, releases := range tiers {
 		local := slices.DeleteFunc(selector.filter(f.versionsOf(releases)), func(v Version) bool {
-			// An old folder that was left lying about is nobody's choice.
+			// An unsupported version is used only if the user asks for it.
 			return selector.isAny() && !selector.onDisk && supported(v) != nil
 		})
 		if len(local) > 0 {
@@ -79,12 +105,4 @@ func (f *Fetcher) versionsOf(releases []Release) []Version {
 		}
 	}
 	return versions
-}
-
-func forbidden(lack string, names []string) error {
-	command := "kcmenv use VERSION"
-	if slices.Contains(names, Scheduler) {
-		command = "KCM_NODES=1 " + command
-	}
-	return fmt.Errorf("%s, and ENVTEST_INSTALLED_ONLY, --installed-only or latest-on-disk forbids fetching; run %q without them first, on the same store", lack, command)
 }

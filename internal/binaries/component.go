@@ -10,7 +10,8 @@ import (
 // A candidate is a kube-controller-manager or kube-scheduler that may not exist, or may not fit the API server.
 type candidate struct {
 	name, path string
-	// setting is what named this very binary, if anything did. A misfit is then an error.
+	// setting is the field or variable that named this binary, if any. A named binary that does
+	// not fit is an error, where any other is replaced.
 	setting string
 	version func() (Version, error)
 }
@@ -49,7 +50,10 @@ func (f *Fetcher) settle(ctx context.Context, c candidate, server Version, serve
 			"correct %s, or unset it to have a matching one fetched", err, serverPlace, server, c.name, c.setting)
 	}
 	set, err := f.fetchMatching(ctx, c.name, server)
-	return set.Path(c.name), set.Version, err
+	if err != nil {
+		return "", Version{}, err
+	}
+	return set.Path(c.name), set.Version, nil
 }
 
 // ResolveManager finds a controller manager for an API server that is already
@@ -83,4 +87,27 @@ func (f *Fetcher) ResolveScheduler(ctx context.Context, request Request, found R
 	defer cancel()
 	path, _, err = f.settle(ctx, f.lookFor(probing, request, Scheduler, server), found.Server, server)
 	return path, err
+}
+
+// InstalledManager returns the path of the controller manager that a test would run, or "" if that
+// is not on the disk. It fetches and copies nothing.
+func (f *Fetcher) InstalledManager(ctx context.Context) string {
+	if path, setting := f.named(Request{}, ControllerManager); setting != "" {
+		return path
+	}
+	f.InstalledOnly = true
+	if server, origin := f.locate(Request{}, APIServer); origin != "" || runnable(APIServer, server) == nil {
+		found, _ := f.ResolveBeside(ctx, Request{}, server) // The path is empty after a failure.
+		return found.Paths[ControllerManager]
+	}
+	selector, err := f.selectorOf(Request{})
+	if err != nil {
+		return ""
+	}
+	for _, v := range f.local(selector, Names(), true) {
+		if path := f.onDisk(ctx, Release{Version: v, Platform: f.Platform}, ControllerManager); path != "" {
+			return path
+		}
+	}
+	return ""
 }

@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
@@ -19,19 +18,27 @@ const (
 	condaClient = "kubernetes-client"
 )
 
+// condaSubdirs has conda's names for the platforms that conda-forge builds kubernetes-server for.
+var condaSubdirs = map[Platform]string{
+	{OS: "linux", Arch: "amd64"}:  "linux-64",
+	{OS: "darwin", Arch: "arm64"}: "osx-arm64",
+}
+
 // condaSource installs conda-forge's packages, and copies the binaries out.
 type condaSource struct {
 	status Status
+	host   Platform
 	listed []Release
 }
 
 func (*condaSource) name() string { return "conda" }
 
-func condaPlatform() Platform { return Platform{OS: "linux", Arch: "amd64"} }
-
-func condaTool(platform Platform) (string, error) {
-	if Host() != condaPlatform() || !platform.Matches(condaPlatform()) {
-		return "", fmt.Errorf("conda-forge's packages are used only on and for %s", condaPlatform())
+// tool returns the program that installs packages, if it can serve the platform.
+func (s *condaSource) tool(platform Platform) (string, error) {
+	if _, built := condaSubdirs[s.host]; !built {
+		return "", fmt.Errorf("conda-forge has no %s for %s", condaServer, s.host)
+	} else if !platform.Matches(s.host) {
+		return "", fmt.Errorf("it is used only for this machine's platform, %s", s.host)
 	}
 	for _, tool := range []string{"micromamba", "mamba", "conda"} {
 		if path, err := exec.LookPath(tool); err == nil {
@@ -41,12 +48,15 @@ func condaTool(platform Platform) (string, error) {
 	return "", errors.New("none of micromamba, mamba and conda is on PATH")
 }
 
+// env names the platform, because an Intel conda on Apple silicon would look for Intel packages.
+func (s *condaSource) env() []string { return []string{"CONDA_SUBDIR=" + condaSubdirs[s.host]} }
+
 func (s *condaSource) offers(ctx context.Context, platform Platform) ([]Release, error) {
-	tool, err := condaTool(platform)
+	tool, err := s.tool(platform)
 	if err != nil || s.listed != nil {
 		return s.listed, err
 	}
-	output, err := toolOutput(ctx, "", nil, tool, "search", "--json", "--override-channels", "-c", "conda-forge", condaServer)
+	output, err := toolOutput(ctx, "", s.env(), tool, "search", "--json", "--override-channels", "-c", "conda-forge", condaServer)
 	if err != nil {
 		return nil, err
 	}
@@ -61,20 +71,20 @@ func (s *condaSource) offers(ctx context.Context, platform Platform) ([]Release,
 	}
 	for _, pkg := range append(answer.Conda, answer.Result.Pkgs...) {
 		if v, ok := parseVersion(pkg.Version); ok {
-			s.listed = append(s.listed, Release{Version: v, Platform: condaPlatform()})
+			s.listed = append(s.listed, Release{Version: v, Platform: s.host})
 		}
 	}
 	return s.listed, nil
 }
 
 func (s *condaSource) fetch(ctx context.Context, job job, names []string) error {
-	tool, err := condaTool(job.release.Platform)
+	tool, err := s.tool(job.release.Platform)
 	if err != nil {
 		return err
 	}
 	var noEtcd error
 	if slices.Contains(names, Etcd) {
-		noEtcd = errors.New("its etcd is too old to use; keep release or build in KCM_SOURCES for that")
+		noEtcd = errors.New("its etcd is too old to use, so etcd has to come from release or build")
 		names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == Etcd })
 	}
 	if len(names) == 0 {
@@ -99,10 +109,10 @@ func (s *condaSource) install(ctx context.Context, tool string, job job, names [
 		return err
 	}
 	prefix := filepath.Join(scratch, "env")
-	doing := "installing " + strings.Join(specs, " and ") + " from conda-forge"
-	s.status.Say(doing)
+	doing := fmt.Sprintf("installing Kubernetes %s from conda-forge", job.release.Version)
 	err = job.run(ctx, s.status, doing, process.Command{
 		Path: tool,
+		Env:  s.env(),
 		Args: append([]string{"create", "--yes", "--quiet", "--prefix", prefix, "--override-channels", "-c", "conda-forge"}, specs...),
 	})
 	if err != nil {

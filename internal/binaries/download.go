@@ -18,7 +18,9 @@ import (
 
 // limits are the bounds on a transfer. Tests shrink them.
 type limits struct {
-	file, index    int64
+	file, index int64
+	// connect bounds the DNS lookup with the connection, and again the TLS handshake.
+	// stall bounds each wait for data after that.
 	connect, stall time.Duration
 	backoff        wait.Backoff
 }
@@ -26,7 +28,8 @@ type limits struct {
 func defaultLimits() limits {
 	return limits{
 		file: 1 << 30, index: 16 << 20,
-		connect: 4 * time.Second, stall: 15 * time.Second,
+		// A resolver repeats a lost DNS query after five seconds, and may have to do so twice.
+		connect: 15 * time.Second, stall: 30 * time.Second,
 		backoff: wait.Backoff{Steps: 4, Duration: 250 * time.Millisecond, Factor: 2, Jitter: 0.2},
 	}
 }
@@ -34,6 +37,8 @@ func defaultLimits() limits {
 const (
 	maxRetryAfter = 10 * time.Second
 	maxRedirects  = 10
+	// maxTimeouts is lower than the number of attempts, because each time-out is a long wait.
+	maxTimeouts = 3
 )
 
 type tooLargeError struct{ limit int64 }
@@ -85,19 +90,25 @@ type downloader struct {
 	limits limits
 	status Status
 	client *http.Client
+	// silent has the hosts that never answered, so that each costs one series of
+	// time-outs, and not one for each of its files.
+	silent map[string]error
 }
 
 func newDownloader(limits limits, status Status) *downloader {
 	// net/http's own ProxyFromEnvironment reads the variables only once in a process.
 	proxy := httpproxy.FromEnvironment().ProxyFunc()
-	return &downloader{limits: limits, status: status, client: &http.Client{CheckRedirect: followRedirect, Transport: &http.Transport{
-		Proxy:               func(r *http.Request) (*url.URL, error) { return proxy(r.URL) },
-		DialContext:         (&net.Dialer{Timeout: limits.connect}).DialContext,
-		TLSHandshakeTimeout: 2 * limits.connect,
-		// Checksums are of the bytes as stored, and no idle connection may outlive a fetch.
+	client := &http.Client{CheckRedirect: followRedirect, Transport: &http.Transport{
+		Proxy:                 func(r *http.Request) (*url.URL, error) { return proxy(r.URL) },
+		DialContext:           (&net.Dialer{Timeout: limits.connect}).DialContext,
+		TLSHandshakeTimeout:   limits.connect,
+		ResponseHeaderTimeout: limits.stall,
+		// A checksum covers the bytes as the server stores them, so they must not be decompressed.
+		// Without keep-alives, no idle connection outlives the fetch.
 		DisableCompression: true,
 		DisableKeepAlives:  true,
-	}}}
+	}}
+	return &downloader{limits: limits, status: status, client: client, silent: map[string]error{}}
 }
 
 func followRedirect(next *http.Request, via []*http.Request) error {
@@ -115,19 +126,30 @@ func shareCredentials(from, to *url.URL) {
 	}
 }
 
-// get hands the body at location to consume, and does so again if it breaks off.
+// get hands the body at location to consume. After a fault that may pass, it starts again.
 func (d *downloader) get(ctx context.Context, location *url.URL, limit int64, consume func(body io.Reader, size int64) error) error {
-	backoff := d.limits.backoff
+	if err := d.silent[location.Host]; err != nil {
+		return err
+	}
+	backoff, timeouts := d.limits.backoff, 0
 	for {
 		err := d.getOnce(ctx, location, limit, consume)
 		if err == nil {
 			return nil
 		}
 		pause, again := retryAfter(err)
-		if !again || backoff.Steps == 0 || ctx.Err() != nil {
-			return fmt.Errorf("%s: %w", redact(location), err)
+		err = fmt.Errorf("%s: %w", redact(location), err)
+		var timeout timeoutError
+		if errors.As(err, &timeout) {
+			timeouts++
 		}
-		d.status.Say(fmt.Sprintf("%s: %v; trying again", redact(location), err))
+		if timeouts == maxTimeouts && !timeout.inBody {
+			d.silent[location.Host] = err
+		}
+		if !again || backoff.Steps == 0 || timeouts == maxTimeouts || ctx.Err() != nil {
+			return err
+		}
+		d.status.Say(fmt.Sprintf("%v; trying again", err))
 		select {
 		case <-ctx.Done():
 			return context.Cause(ctx)
@@ -139,9 +161,6 @@ func (d *downloader) get(ctx context.Context, location *url.URL, limit int64, co
 func (d *downloader) getOnce(ctx context.Context, location *url.URL, limit int64, consume func(io.Reader, int64) error) error {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	watchdog := time.AfterFunc(d.limits.stall, func() { cancel(fmt.Errorf("stalled: nothing arrived for %s", d.limits.stall)) })
-	defer watchdog.Stop()
-
 	request, err := http.NewRequestWithContext(ctx, http.MethodGet, location.String(), nil)
 	if err != nil {
 		return rootCause(err)
@@ -158,6 +177,10 @@ func (d *downloader) getOnce(ctx context.Context, location *url.URL, limit int64
 	case response.ContentLength > limit:
 		return tooLargeError{limit}
 	}
+	watchdog := time.AfterFunc(d.limits.stall, func() {
+		cancel(timeoutError{error: fmt.Errorf("stalled: nothing arrived for %s", d.limits.stall), inBody: true})
+	})
+	defer watchdog.Stop()
 	body := response.Body
 	return consume(readerFunc(func(p []byte) (int, error) {
 		watchdog.Reset(d.limits.stall)
@@ -176,6 +199,12 @@ func (f readerFunc) Read(p []byte) (int, error) { return f(p) }
 // brokenError is a connection that was made and then lost.
 type brokenError struct{ error }
 
+// A timeoutError is a wait that ran out: for DNS, a connection, TLS, the reply or more of its body.
+type timeoutError struct {
+	error
+	inBody bool
+}
+
 func transferError(ctx context.Context, err error) error {
 	if ctx.Err() != nil {
 		return context.Cause(ctx)
@@ -183,7 +212,9 @@ func transferError(ctx context.Context, err error) error {
 	// url.Error would repeat the URL with its user name and query, which may be tokens.
 	var urlErr *url.Error
 	if errors.As(err, &urlErr) {
-		err = urlErr.Err
+		if err = urlErr.Err; urlErr.Timeout() {
+			return timeoutError{error: err}
+		}
 	}
 	var netErr *net.OpError
 	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) || errors.As(err, &netErr) && (netErr.Op == "read" || netErr.Op == "write") {
@@ -192,14 +223,14 @@ func transferError(ctx context.Context, err error) error {
 	return err
 }
 
-// retryAfter tells passing faults from those, like an unreachable host, where
-// the next source is the better bet.
+// retryAfter reports whether a fault may pass, and how long the server asked us to wait.
+// A refused connection or an unknown host name is final, so that being offline costs no wait.
 func retryAfter(err error) (time.Duration, bool) {
 	var status statusError
 	if errors.As(err, &status) {
 		return status.retryAfter, status.code >= http.StatusInternalServerError || status.code == http.StatusTooManyRequests
 	}
-	return 0, errors.As(err, &brokenError{})
+	return 0, errors.As(err, &brokenError{}) || errors.As(err, &timeoutError{})
 }
 
 // parseURL never quotes its input, which may hold a password.

@@ -80,6 +80,25 @@ func (r *rig) wantNothingStored() {
 	}
 }
 
+// fakeConda puts a micromamba that has one version on PATH, and returns its calls so far.
+// The real one fills the store in CI, but a user's machine need not have it.
+func fakeConda(t *testing.T, version string) func() string {
+	dir := t.TempDir()
+	for name, content := range kit.Scripts(version) {
+		kit.WriteFile(t, filepath.Join(dir, "env", "bin", name), string(content))
+	}
+	calls := kit.WriteFile(t, filepath.Join(dir, "calls"), "")
+	kit.WriteFile(t, filepath.Join(dir, "micromamba"), fmt.Sprintf(`#!/bin/sh
+echo "$CONDA_SUBDIR" "$@" >>'%[1]s/calls'
+case "$*" in
+search*) echo '{"result": {"pkgs": [{"version": "1.20.1"}, {"version": "%[2]s"}]}}' ;;
+*==%[2]s) cp -R '%[1]s/env' "$5" ;;
+*) echo "error: nothing provides that"; exit 1 ;;
+esac`, dir, version))
+	t.Setenv("PATH", dir+string(os.PathListSeparator)+os.Getenv("PATH"))
+	return func() string { return kit.ReadFile(t, calls) }
+}
+
 func status(code int) kit.Fault {
 	return func(w http.ResponseWriter, _ *http.Request, _ []byte, _ int) bool {
 		w.WriteHeader(code)
@@ -145,7 +164,7 @@ func TestLastingFaultsInstallNothing(t *testing.T) {
 	}{
 		"500":            {".tar.gz", status(http.StatusInternalServerError), 5, []string{".tar.gz: status 500", "KCM_INDEX_URL"}},
 		"403":            {kit.Manager, status(http.StatusForbidden), 1, []string{"/v1.34.1/bin/", "status 403", "KCM_RELEASE_URL"}},
-		"stall":          {kit.Manager, stall, 1, []string{"stalled"}},
+		"stall":          {kit.Manager, stall, maxTimeouts, []string{"stalled"}},
 		"huge file":      {kit.Manager, announce, 1, []string{"larger than the limit of 1 GiB"}},
 		"huge index":     {"index.yaml", endless, 1, []string{"larger than the limit of 16 MiB"}},
 		"login page":     {"index.yaml", serve("<html>Sign in</html>"), 1, []string{"not an envtest index"}},
@@ -158,7 +177,7 @@ func TestLastingFaultsInstallNothing(t *testing.T) {
 			r.Break(test.suffix, test.fault)
 			f := r.fetcher()
 			if name == "stall" {
-				f.limits.stall = time.Second
+				f.limits.stall = 500 * time.Millisecond
 			}
 			_, err := f.Use(t.Context(), selector(t, "1.34.1"))
 			kit.WantError(t, err, test.want...)

@@ -5,7 +5,6 @@ package binaries
 import (
 	"cmp"
 	"fmt"
-	"io"
 	"os"
 	"slices"
 	"strings"
@@ -38,8 +37,10 @@ type Fetcher struct {
 	releaseURL  string
 	limits      limits
 	made        []source
-	// alsoShelves are searched for binaries to copy, and never written to.
+	// alsoShelves are other tools' folders of versions. Binaries are copied from them, and they are never written to.
 	alsoShelves []string
+	// told has the sources' failures that the user has been told of.
+	told []string
 }
 
 // NewFetcher returns a Fetcher for this platform, set up from the variables.
@@ -86,7 +87,7 @@ func parseSources(text string) ([]string, error) {
 	return names, nil
 }
 
-// sources are made on first use, when the exported fields are settled.
+// sources makes the sources on first use, because the caller may change the exported fields until then.
 func (f *Fetcher) sources() []source {
 	if f.made == nil {
 		all := map[string]source{
@@ -94,7 +95,7 @@ func (f *Fetcher) sources() []source {
 				indexURL: f.IndexURL, releaseURL: f.releaseURL, verify: !f.SkipChecksums,
 				downloader: newDownloader(f.limits, f.Status),
 			},
-			"conda": &condaSource{status: f.Status},
+			"conda": &condaSource{status: f.Status, host: Host()},
 			"build": buildSource{status: f.Status},
 		}
 		for _, name := range f.sourceNames {
@@ -103,30 +104,3 @@ func (f *Fetcher) sources() []source {
 	}
 	return f.made
 }
-
-// Status tells a person what a fetch is doing.
-type Status interface {
-	Say(message string)
-	// Transfer announces a download, and returns a writer that is given its
-	// bytes. size is -1 when unknown.
-	Transfer(name string, size int64) io.WriteCloser
-}
-
-// PlainStatus reports in whole lines, for logs.
-type PlainStatus struct{ Out io.Writer }
-
-// Say writes one line.
-func (s PlainStatus) Say(message string) { _, _ = fmt.Fprintln(s.Out, "kcmenv:", message) }
-
-// Transfer writes one line.
-func (s PlainStatus) Transfer(name string, size int64) io.WriteCloser {
-	if size >= 1<<20 {
-		name += fmt.Sprintf(" (%d MiB)", size>>20)
-	}
-	s.Say("downloading " + name)
-	return discard{io.Discard}
-}
-
-type discard struct{ io.Writer }
-
-func (discard) Close() error { return nil }

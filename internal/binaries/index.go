@@ -1,8 +1,11 @@
 package binaries
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"strings"
 
 	"sigs.k8s.io/yaml"
@@ -17,7 +20,7 @@ type indexEntry struct {
 	SelfLink string `json:"selfLink"`
 }
 
-// parseIndex passes over entries that it does not know, as setup-envtest does.
+// parseIndex skips entries that it does not know, as setup-envtest does.
 func parseIndex(content []byte) (index, error) {
 	var document struct {
 		Releases map[string]map[string]indexEntry `json:"releases"`
@@ -39,4 +42,21 @@ func parseIndex(content []byte) (index, error) {
 		return nil, errors.New("not an envtest index: it lists no releases")
 	}
 	return parsed, nil
+}
+
+// nearest returns the listed release of the same platform whose version is closest. Of two as close, it takes the newer.
+func (i index) nearest(wanted Release) (Release, bool) {
+	if _, listed := i[wanted]; listed {
+		return wanted, true
+	}
+	candidates := slices.DeleteFunc(sortReleases(slices.Collect(maps.Keys(i))), func(r Release) bool { return r.Platform != wanted.Platform })
+	if len(candidates) == 0 {
+		return Release{}, false
+	}
+	position := func(v Version) int { return (v.Major*1000+v.Minor)*1000 + v.Patch }
+	distance := func(r Release) int {
+		difference := position(r.Version) - position(wanted.Version)
+		return max(difference, -difference)
+	}
+	return slices.MinFunc(candidates, func(a, b Release) int { return cmp.Compare(distance(a), distance(b)) }), true
 }

@@ -11,7 +11,7 @@ import (
 	"strings"
 )
 
-// A Set is a folder of binaries of one release.
+// A Set is a version folder: it holds the binaries of one release.
 type Set struct {
 	Release
 	Dir string
@@ -31,34 +31,43 @@ func (f *Fetcher) UseWithScheduler(ctx context.Context, selector Selector) (Set,
 }
 
 func (f *Fetcher) use(ctx context.Context, selector Selector, names []string) (Set, error) {
-	offline := f.InstalledOnly || selector.onDisk
-	if offline && f.Force {
+	if f.offline(selector) && f.Force {
 		return Set{}, errors.New("--force cannot be combined with --installed-only, ENVTEST_INSTALLED_ONLY or latest-on-disk")
 	}
 	if err := f.checkPlatform(); err != nil {
 		return Set{}, err
 	}
-	v, err := f.choose(ctx, selector, names, offline)
+	v, err := f.choose(ctx, selector, names)
 	if err != nil {
 		return Set{}, err
 	}
 	return f.useChosen(ctx, selector, v, names)
 }
 
-// useChosen falls back on an installed set that the selector also matches, so
-// that a newer folder which cannot be completed does not spoil a warm store.
+// useChosen installs the chosen version. If that fails, it takes another that the
+// selector matches: one that is installed, or else one that this Go can build.
 func (f *Fetcher) useChosen(ctx context.Context, selector Selector, v Version, names []string) (Set, error) {
-	offline := f.InstalledOnly || selector.onDisk
+	offline := f.offline(selector)
 	set, err := f.install(ctx, Release{Version: v, Platform: f.Platform}, names, offline)
-	if err == nil || f.Force || selector.spec.CheckLatest && !offline || errors.Is(err, errChecksum) {
+	if _, exact := selector.exact(); err == nil || exact || selector.insists() && !offline || errors.Is(err, errChecksum) || ctx.Err() != nil {
 		return set, err
 	}
+	var noSource noSourceError
+	errors.As(err, &noSource)
 	for _, other := range selector.filter(f.versionsOf(releasesIn(f.Store.shelves(), names))) {
 		release := Release{Version: other, Platform: f.Platform}
-		if dir, found := f.Store.find(ctx, release, names); found && supported(other) == nil {
+		if dir, found := f.Store.find(ctx, release, names); found && !f.Force && supported(other) == nil {
+			f.sayWhy("trying the store", noSource.failures)
 			reason, _, _ := strings.Cut(err.Error(), "\n")
-			f.Status.Say(fmt.Sprintf("using %s, because the store's %s cannot be completed (%s)", other, v, strings.TrimSuffix(reason, ":")))
+			f.Status.Say(fmt.Sprintf("using %s, which is installed, because %s cannot be completed:\n  %s", other, v, strings.TrimRight(reason, ":,")))
 			return Set{Release: release, Dir: dir}, nil
+		}
+	}
+	if noSource.goTooOld {
+		offered, _, _ := f.firstOffer(ctx, selector, false) // If this fails, err has the better explanation.
+		if older, found := newestBuildable(ctx, offered); found && older != v {
+			f.sayWhy(fmt.Sprintf("using %s, the newest version that this Go can build", older), noSource.failures)
+			return f.install(ctx, Release{Version: older, Platform: f.Platform}, names, offline)
 		}
 	}
 	return Set{}, err
@@ -67,6 +76,13 @@ func (f *Fetcher) useChosen(ctx context.Context, selector Selector, v Version, n
 func (f *Fetcher) install(ctx context.Context, release Release, names []string, offline bool) (Set, error) {
 	if dir, found := f.Store.find(ctx, release, names); found && !f.Force {
 		return Set{Release: release, Dir: dir}, nil
+	}
+	// Copying some of the binaries would be in vain, since the others may not be fetched.
+	if offline {
+		missing := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return f.onDisk(ctx, release, name) != "" })
+		if len(missing) > 0 {
+			return Set{}, lacking(release, missing)
+		}
 	}
 	tx, err := f.Store.begin(ctx, release, f.Status)
 	if err != nil {
@@ -119,8 +135,9 @@ func (f *Fetcher) complete(ctx context.Context, job job, names []string, offline
 		if len(missing) == 0 {
 			break
 		} else if offline {
-			return forbidden("the store lacks a working "+describe(missing, job.release.Version, f.Platform), missing)
+			return lacking(job.release, missing)
 		}
+		f.sayWhy(trying(src), failed)
 		if fatal := failed.add(ctx, src, job.takeFrom(ctx, src, missing)); fatal != nil {
 			return fatal
 		}
@@ -131,15 +148,26 @@ func (f *Fetcher) complete(ctx context.Context, job job, names []string, offline
 	return nil
 }
 
-// reuse copies rather than links, so that another tool's store stays as it was.
-func (f *Fetcher) reuse(ctx context.Context, job job, names []string) error {
+func lacking(release Release, missing []string) error {
+	return forbidden("the store lacks a working "+describe(missing, release.Version, release.Platform), missing)
+}
+
+// onDisk returns the path of a working binary of the release, in this store or another tool's, or "".
+func (f *Fetcher) onDisk(ctx context.Context, release Release, name string) string {
 	for _, shelf := range slices.Concat(f.Store.shelves(), f.alsoShelves) {
-		from := Set{Release: job.release, Dir: filepath.Join(shelf, job.release.folder())}
-		for _, name := range job.missing(names) {
-			if check(ctx, from.Dir, name, job.release) != nil {
-				continue
-			}
-			if err := f.limits.copyBinary(from.Path(name), job.path(name)); err != nil {
+		if set := (Set{Release: release, Dir: filepath.Join(shelf, release.folder())}); check(ctx, set.Dir, name, release) == nil {
+			return set.Path(name)
+		}
+	}
+	return ""
+}
+
+// reuse stages the binaries that are on the disk. It makes copies and not links, so
+// that neither store is affected by what happens to the other.
+func (f *Fetcher) reuse(ctx context.Context, job job, names []string) error {
+	for _, name := range job.missing(names) {
+		if from := f.onDisk(ctx, job.release, name); from != "" {
+			if err := f.limits.copyBinary(from, job.path(name)); err != nil {
 				return err
 			}
 		}

@@ -6,13 +6,10 @@ import (
 	"slices"
 )
 
-// Installed lists the matching sets that are complete, or that setup-envtest made,
-// newest first. Here and below, the Fetcher's platform may hold wildcards.
+// Installed lists the matching releases that are complete, or that setup-envtest made, newest
+// first. For Installed, Available and Remove, the Fetcher's platform may hold wildcards.
 func (f *Fetcher) Installed(selector Selector) ([]Release, error) {
-	if f.Store.err != nil {
-		return nil, f.Store.err
-	}
-	return f.stored(selector, f.Store.installed(Names())), nil
+	return f.stored(selector, f.Store.installed(Names())), f.Store.unusable()
 }
 
 // Available lists the matching releases of the first source that has any,
@@ -23,10 +20,11 @@ func (f *Fetcher) Available(ctx context.Context, selector Selector) ([]Release, 
 	}
 	failed, answered := failures{}, false
 	for _, src := range f.sources() {
-		// Any tag can be built, so a list of them helps only when there is no other.
+		// Every release of Kubernetes can be built, so that long list is shown only if no other source has answered.
 		if _, isBuild := src.(buildSource); isBuild && answered {
 			continue
 		}
+		f.sayWhy(trying(src), failed)
 		releases, err := src.offers(ctx, f.Platform)
 		if fatal := failed.add(ctx, src, err); fatal != nil {
 			return nil, fatal
@@ -43,27 +41,26 @@ func (f *Fetcher) Available(ctx context.Context, selector Selector) ([]Release, 
 }
 
 // Remove deletes the store's matching folders, complete or not, and lists them.
-func (f *Fetcher) Remove(ctx context.Context, selector Selector) ([]Release, error) {
-	if f.Store.err != nil {
-		return nil, f.Store.err
-	}
-	f.Store.sweep("")
-	releases := f.stored(selector, releasesIn(f.Store.shelves(), nil))
-	for i, release := range releases {
-		tx, err := f.Store.begin(ctx, release, f.Status)
-		if err != nil {
-			return releases[:i], err
+func (f *Fetcher) Remove(ctx context.Context, selector Selector) (removed []Release, _ error) {
+	for _, store := range f.Store.places() {
+		store.sweep("")
+		for _, release := range f.stored(selector, releasesIn(store.shelves(), nil)) {
+			tx, err := store.begin(ctx, release, f.Status)
+			if err != nil {
+				return removed, err
+			}
+			err = tx.remove(release)
+			tx.end()
+			if err != nil {
+				return removed, err
+			}
+			removed = append(removed, release)
 		}
-		err = tx.remove(release)
-		tx.end()
-		if err != nil {
-			return releases[:i], err
-		}
 	}
-	return releases, nil
+	return sortReleases(removed), f.Store.unusable()
 }
 
-// stored lets a range match pre-releases too, so that none is hidden from list and cleanup.
+// stored filters the store's releases. A range matches pre-releases too, so that list and cleanup miss none.
 func (f *Fetcher) stored(selector Selector, releases []Release) []Release {
 	_, exact := selector.exact()
 	return slices.DeleteFunc(releases, func(r Release) bool {

@@ -5,8 +5,8 @@ import (
 	"slices"
 )
 
-// fetchMatching returns a folder with the named binary of the API server's minor,
-// and of the same patch if that is as easy to get.
+// fetchMatching returns a folder with the named binary, of the API server's minor version.
+// It prefers the same patch, but takes another that is installed or that an earlier source has.
 func (f *Fetcher) fetchMatching(ctx context.Context, name string, server Version) (Set, error) {
 	if set, found := f.installedMatching(ctx, name, server); found {
 		return set, nil
@@ -37,10 +37,11 @@ func (f *Fetcher) fetchMatching(ctx context.Context, name string, server Version
 		return job.commit()
 	}
 	for _, src := range f.sources() {
+		f.sayWhy(trying(src), failed)
 		if set, err := try(src, server); set.Dir != "" || err != nil {
 			return set, err
 		}
-		// Another patch from this source beats a long build of the exact one.
+		// Another patch from this source is better than a long build of the exact one.
 		others, err := f.offered(ctx, src, server.series())
 		if fatal := failed.add(ctx, src, err); fatal != nil {
 			return Set{}, fatal

@@ -36,8 +36,8 @@ func Output(ctx context.Context, path string, args ...string) (string, error) {
 	ctx, cancel := WithPatience(ctx, 0)
 	defer cancel()
 	var output string
-	// A fork elsewhere in this process may briefly hold a new file open for writing.
-	// And envtest tries again after an early exit, so one must not fail us here.
+	// A fork elsewhere in this process may briefly hold a new file open for writing, so that it
+	// cannot be run. A binary that exits with an error is retried too, because envtest would retry it.
 	mayPass := func(err error) bool {
 		var exit *exec.ExitError
 		return ctx.Err() == nil && (errors.Is(err, syscall.ETXTBSY) || errors.As(err, &exit))

@@ -13,17 +13,17 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// The binaries.
+// The binaries' names.
 const (
 	Etcd              = "etcd"
 	APIServer         = "kube-apiserver"
 	Kubectl           = "kubectl"
 	ControllerManager = "kube-controller-manager"
-	// Scheduler is needed only with simulated nodes, so a set is complete without it.
+	// Scheduler is needed only with simulated nodes, so a version folder is complete without it.
 	Scheduler = "kube-scheduler"
 )
 
-// Names returns the four binaries of a complete set.
+// Names returns the four binaries of a complete version folder.
 func Names() []string { return append(envtestNames(), ControllerManager) }
 
 func allNames() []string { return append(Names(), Scheduler) }

@@ -29,9 +29,10 @@ type releaseSource struct {
 	verify               bool
 	downloader           *downloader
 
-	// The index is asked for once, so that a dead host costs one wait.
-	index    index
-	indexErr error
+	// The index is downloaded at most once, even if that fails.
+	index         index
+	indexErr      error
+	indexLocation *url.URL
 }
 
 func (*releaseSource) name() string { return "release" }
@@ -41,18 +42,57 @@ func (s *releaseSource) offers(ctx context.Context, _ Platform) ([]Release, erro
 	return slices.Collect(maps.Keys(index)), err
 }
 
+// fetch prefers the envtest archive, but the index lists few patch releases. The release
+// host has each patch's binaries, and any archive of a version nearby has an etcd that fits.
 func (s *releaseSource) fetch(ctx context.Context, job job, names []string) error {
-	var errs []error
-	isBare := func(name string) bool { return !slices.Contains(envtestNames(), name) }
-	if archived := slices.DeleteFunc(slices.Clone(names), isBare); len(archived) > 0 {
-		errs = append(errs, s.fetchArchive(ctx, job, archived))
+	archived := slices.DeleteFunc(slices.Clone(names), func(name string) bool { return !slices.Contains(envtestNames(), name) })
+	var (
+		errs    []error
+		archive Release
+	)
+	if len(archived) > 0 {
+		var err error
+		if archive, err = s.nearestArchive(ctx, job.release); err == nil && archive == job.release {
+			err = s.fetchArchive(ctx, job, archive, archived)
+		}
+		errs = append(errs, err)
 	}
-	for _, name := range names {
-		if isBare(name) && !errors.Is(errors.Join(errs...), errChecksum) {
-			errs = append(errs, s.fetchBare(ctx, job, name))
+	asked, absent := 0, 0
+	for _, name := range job.missing(names) {
+		if name == Etcd || isFinal(errors.Join(errs...)) {
+			continue
+		}
+		err := s.fetchBare(ctx, job, name)
+		if asked, errs = asked+1, append(errs, err); isAbsent(err) || errors.As(err, &unofficialError{}) {
+			absent++
 		}
 	}
-	return errors.Join(errs...)
+	if archive == job.release || archive == (Release{}) || !slices.Contains(names, Etcd) || isFinal(errors.Join(errs...)) {
+		return errors.Join(errs...)
+	}
+	// A mistyped version must fail quickly, and not after a large download.
+	if asked > 0 && absent == asked {
+		return errors.Join(append(errs, s.unlisted(job.release))...)
+	}
+	s.downloader.status.Say(fmt.Sprintf("envtest has no archive of %s, so etcd comes from that of %s", job.release.Version, archive.Version))
+	return errors.Join(append(errs, s.fetchArchive(ctx, job, archive, []string{Etcd}))...)
+}
+
+// nearestArchive returns the release itself if the index lists it, and otherwise the closest one that it does.
+func (s *releaseSource) nearestArchive(ctx context.Context, release Release) (Release, error) {
+	index, err := s.loadIndex(ctx)
+	if err != nil {
+		return Release{}, err
+	}
+	nearest, found := index.nearest(release)
+	if !found {
+		return Release{}, s.unlisted(release)
+	}
+	return nearest, nil
+}
+
+func (s *releaseSource) unlisted(release Release) error {
+	return fmt.Errorf("%s lists no archive of %s for %s", redact(s.indexLocation), release.Version, release.Platform)
 }
 
 func (s *releaseSource) loadIndex(ctx context.Context) (index, error) {
@@ -69,26 +109,19 @@ func (s *releaseSource) loadIndex(ctx context.Context) (index, error) {
 			err = fmt.Errorf("%s: %w", redact(location), err)
 		}
 	}
-	s.indexErr = err
+	s.indexLocation, s.indexErr = location, err
 	return s.index, s.indexErr
 }
 
-func (s *releaseSource) fetchArchive(ctx context.Context, job job, names []string) error {
-	index, err := s.loadIndex(ctx)
+// fetchArchive stages the named binaries from the archive of a release that the index lists.
+func (s *releaseSource) fetchArchive(ctx context.Context, job job, listed Release, names []string) error {
+	entry := s.index[listed]
+	location, err := s.indexLocation.Parse(entry.SelfLink)
 	if err != nil {
-		return err
+		return fmt.Errorf("%s has a malformed selfLink for %s", redact(s.indexLocation), listed.Version)
 	}
-	indexURL, _ := parseURL(s.indexURL) // loadIndex has parsed it.
-	entry, listed := index[job.release]
-	if !listed {
-		return fmt.Errorf("%s lists no archive of %s for %s", redact(indexURL), job.release.Version, job.release.Platform)
-	}
-	location, err := indexURL.Parse(entry.SelfLink)
-	if err != nil {
-		return fmt.Errorf("%s has a malformed selfLink for %s", redact(indexURL), job.release.Version)
-	}
-	shareCredentials(indexURL, location)
-	// Unpacking apart keeps a broken archive's first files out of the job.
+	shareCredentials(s.indexLocation, location)
+	// It is unpacked in another folder, so that the job gets nothing from an archive that is broken halfway.
 	scratch, err := job.tx.newJob(job.release)
 	if err != nil {
 		return err
@@ -114,19 +147,17 @@ func (s *releaseSource) fetchArchive(ctx context.Context, job job, names []strin
 	return errors.Join(errs...)
 }
 
-// fetchBare downloads a binary that envtest's archives lack.
+// fetchBare downloads one binary from the release host, and verifies it.
 func (s *releaseSource) fetchBare(ctx context.Context, job job, name string) error {
 	platform := job.release.Platform
 	base, err := parseURL(s.releaseURL)
 	if err != nil {
 		return err
 	}
-	noOfficial := fmt.Errorf("there is no official %s for %s, only for Linux on amd64, arm64, ppc64le and s390x; "+
-		"keep build in KCM_SOURCES to compile one", name, platform)
-	official := platform.OS == "linux" && slices.Contains([]string{"amd64", "arm64", "ppc64le", "s390x"}, platform.Arch)
-	// A mirror may hold builds of its own.
+	official := isOfficial(name, platform)
+	// A mirror may hold builds of its own, so only the official host is not asked.
 	if !official && s.releaseURL == defaultReleaseURL {
-		return noOfficial
+		return unofficialError{name, platform}
 	}
 	folder := base.JoinPath("v"+job.release.Version.String(), "bin", platform.OS, platform.Arch)
 	file := fileName(name, platform)
@@ -142,9 +173,27 @@ func (s *releaseSource) fetchBare(ctx context.Context, job job, name string) err
 		err = s.save(ctx, folder.JoinPath(file), job.path(name), algorithm, sum)
 	}
 	if !official && isAbsent(err) {
-		return noOfficial
+		return unofficialError{name, platform}
 	}
 	return err
+}
+
+// isOfficial reports whether Kubernetes publishes a binary for a platform.
+func isOfficial(name string, platform Platform) bool {
+	if platform.OS == "linux" {
+		return slices.Contains([]string{"amd64", "arm64", "ppc64le", "s390x"}, platform.Arch)
+	}
+	return name == Kubectl && slices.Contains([]string{"darwin/amd64", "darwin/arm64", "windows/amd64", "windows/arm64"}, platform.String())
+}
+
+// An unofficialError says that Kubernetes does not publish a binary for a platform.
+type unofficialError struct {
+	name     string
+	platform Platform
+}
+
+func (e unofficialError) Error() string {
+	return fmt.Sprintf("there is no official %s for %s, so it has to come from conda, build or a mirror", e.name, e.platform)
 }
 
 func (s *releaseSource) read(ctx context.Context, location *url.URL, limit int64) ([]byte, error) {
@@ -156,7 +205,7 @@ func (s *releaseSource) read(ctx context.Context, location *url.URL, limit int64
 	return content.Bytes(), err
 }
 
-// readChecksum takes bare hex, or the "hex  name" that sha256sum writes for a mirror.
+// readChecksum accepts bare hex, as the official host serves it, or the "hex  name" that sha256sum writes.
 func (s *releaseSource) readChecksum(ctx context.Context, location *url.URL, algorithm crypto.Hash) (string, error) {
 	content, err := s.read(ctx, location, maxChecksumFile)
 	if err != nil {

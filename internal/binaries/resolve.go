@@ -100,7 +100,7 @@ func (f *Fetcher) ResolveBeside(ctx context.Context, request Request, server str
 	manager := f.lookFor(probing, request, ControllerManager, server)
 	if !request.NoManager {
 		go manager.version()    //nolint:errcheck // The result is read below.
-		defer manager.version() //nolint:errcheck // It only waits.
+		defer manager.version() //nolint:errcheck // This waits for the goroutine.
 	}
 	var err error
 	if result.Server, err = probe(probing, APIServer, server); err != nil {
@@ -124,8 +124,8 @@ func supported(server Version) error {
 	return nil
 }
 
-// inDownloadStore has fetch store binaries in BinaryAssetsDirectory, as envtest does.
-// If that folder cannot be written to, what it holds is copied to our own store.
+// inDownloadStore calls fetch with BinaryAssetsDirectory as the store, since envtest downloads to it.
+// If that folder cannot be written to, fetch is called again with kcmenv's store, and may copy from the folder.
 func (f *Fetcher) inDownloadStore(request Request, fetch func() error) error {
 	if request.AssetsDirectory == "" {
 		return fetch()
@@ -160,7 +160,7 @@ func (f *Fetcher) useRequested(ctx context.Context, request Request, withManager
 	if !withManager {
 		return f.use(ctx, selector, envtestNames())
 	}
-	v, err := f.choose(ctx, selector, Names(), f.InstalledOnly || selector.onDisk)
+	v, err := f.choose(ctx, selector, Names())
 	if err != nil {
 		return Set{}, err
 	}
@@ -190,8 +190,8 @@ var presetFields = map[string]string{
 	ControllerManager: "ControllerManager.Path",
 }
 
-// named returns the path that a setting gives this one binary, and that setting. Here and in
-// locate, a stand-in gives way to the real binary, or two collectors would run side by side.
+// named returns the path that a setting gives this one binary, and that setting. Here and in locate,
+// a stand-in is replaced by its real binary. Otherwise two garbage collectors would run side by side.
 func (f *Fetcher) named(r Request, name string) (path, origin string) {
 	if path := seeThrough(r.Paths[name]); path != "" {
 		return path, presetFields[name]

@@ -63,7 +63,7 @@ func TestPrecedenceIsEnvtests(t *testing.T) {
 }
 
 func TestManagerMatchesTheServer(t *testing.T) {
-	for server, want := range map[string]string{"1.34.1": "1.34.1", "1.34.2": "1.34.4", "1.34.1-eks-1": "1.34.1"} {
+	for server, want := range map[string]string{"1.34.1": "1.34.1", "1.34.2": "1.34.1", "1.34.4": "1.34.4", "1.34.1-eks-1": "1.34.1"} {
 		r := newRig(t, "1.33.9", "1.34.1", "1.34.4", "1.35.0")
 		// A folder's own controller manager is passed over if it is too new.
 		assets := folder(t, folder(t, t.TempDir(), server, envtestNames()...), "1.35.0", ControllerManager)
@@ -245,5 +245,23 @@ func TestTheSchedulerIsVerifiedAndCanBeSideloaded(t *testing.T) {
 
 	if set, err := r.fetcher().Sideload(t.Context(), selector(t, "1.34.1"), bytes.NewReader(kit.Archive(t, files))); err != nil || !holds(t.Context(), set.Dir, allNames(), set.Release) {
 		t.Errorf("got %v, %v; want all five", set, err)
+	}
+}
+
+func TestLookingForWhatIsInstalledWritesNothing(t *testing.T) {
+	r := newRig(t)
+	kit.Setenv(t, "HOME="+t.TempDir(), "ENVTEST_INSTALLED_ONLY=1")
+	theirs := folder(t, filepath.Join(r.fetcher().alsoShelves[0], Release{selectorVersion(t, "1.34.1"), Host()}.folder()), "1.34.1", envtestNames()...)
+	_, err := r.use("1.34.1")
+	kit.WantError(t, err, "lacks a working kube-controller-manager for")
+	if got := r.fetcher().InstalledManager(t.Context()); got != "" {
+		t.Errorf("found %s", got)
+	}
+	folder(t, theirs, "1.34.1", ControllerManager)
+	if got := r.fetcher().InstalledManager(t.Context()); filepath.Dir(got) != theirs {
+		t.Errorf("found %q, want the one in %s", got, theirs)
+	}
+	if got := kit.Entries(t, r.root); len(got) > 0 {
+		t.Errorf("the store holds %v", got)
 	}
 }

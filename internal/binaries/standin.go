@@ -12,14 +12,16 @@ import (
 )
 
 const (
-	// standInList makes a folder one of stand-ins. It is a JSON object that gives the real binary
-	// behind each. A path may be relative to the folder, or "" if the other settings are to find it.
+	// standInList is the file that marks a folder of stand-ins. It is a JSON object that gives the
+	// real binary behind each of them. A path may be relative to the folder. An empty one means
+	// that the binary is found through the usual variables and the store.
 	standInList = ".kcmenv-stand-ins.json"
 	// maxLinks keeps a loop of links, or of stand-ins, from going on for ever.
 	maxLinks = 16
 )
 
-// A StandIn is the kcmenv program under the name of a binary that a launcher runs.
+// A StandIn is the kcmenv program under the name of etcd, kube-apiserver or kubectl. A launcher,
+// such as plain envtest, runs it in place of that binary.
 type StandIn struct {
 	Name, Dir string
 	// real is "" if the variables and the store are to supply the binary.
@@ -66,8 +68,8 @@ func seeThrough(path string) string {
 	return path
 }
 
-// Locate returns the real binary behind a stand-in. It runs nothing if that is on the disk,
-// because a launcher's clock may be running. set is empty unless the store was used.
+// Locate returns the real binary behind a stand-in. If that is on the disk, Locate does not run it
+// to check it, because the launcher's start time-out is running. set is empty unless the store was used.
 func (f *Fetcher) Locate(ctx context.Context, request Request, s StandIn) (path string, set Set, _ error) {
 	if !request.Download {
 		path, origin := f.locate(request, s.Name)
@@ -86,7 +88,7 @@ func (f *Fetcher) Locate(ctx context.Context, request Request, s StandIn) (path 
 	if err != nil {
 		return "", Set{}, err
 	}
-	if v, err := f.choose(ctx, selector, Names(), f.InstalledOnly || selector.onDisk); err == nil {
+	if v, err := f.choose(ctx, selector, Names()); err == nil {
 		for _, shelf := range f.Store.shelves() {
 			set.Release = Release{Version: v, Platform: f.Platform}
 			if set.Dir = filepath.Join(shelf, set.folder()); hasFiles(set.Dir, envtestNames(), f.Platform) {
@@ -99,7 +101,7 @@ func (f *Fetcher) Locate(ctx context.Context, request Request, s StandIn) (path 
 }
 
 // LinkStandIns fills a new folder with links to program, and returns the variables that make
-// envtest launch them. A binary that one of those variables names now stays the real one.
+// envtest launch them. If one of those variables already names a binary, its stand-in runs that one.
 func LinkStandIns(dir, program string, getenv func(string) string) (variables []string, _ error) {
 	behind := map[string]string{}
 	errs := []error{os.Mkdir(dir, 0o700)}
@@ -121,15 +123,21 @@ func writeStandInList(dir string, behind map[string]string) error {
 	return errors.Join(err, os.WriteFile(filepath.Join(dir, standInList), list, 0o644))
 }
 
-// InstallStandIns returns a folder of the store's that launches a set with the controllers. It
-// holds a copy of program, which may be temporary, and its links are relative, so the store can move.
+// InstallStandIns returns a folder in the store whose etcd and kube-apiserver are stand-ins for
+// those of set. It holds a copy of program, because that may be temporary, as under "go run".
+// Its links are relative, so that the store can be moved.
 func (f *Fetcher) InstallStandIns(ctx context.Context, set Set, program string) (Set, error) {
-	standIns := Set{Release: set.Release, Dir: filepath.Join(f.Store.standIns(), set.folder())}
+	in := func(store Store) Set {
+		return Set{Release: set.Release, Dir: filepath.Join(store.standIns(), set.folder())}
+	}
 	content, err := os.ReadFile(program)
 	if err != nil {
 		return Set{}, fmt.Errorf("read the kcmenv program: %w", err)
-	} else if standIns.leadsTo(set, content) {
-		return standIns, nil
+	}
+	for _, store := range f.Store.places() {
+		if in(store).leadsTo(set, content) {
+			return in(store), nil
+		}
 	}
 	tx, err := f.Store.begin(ctx, set.Release, f.Status)
 	if err != nil {
@@ -140,7 +148,8 @@ func (f *Fetcher) InstallStandIns(ctx context.Context, set Set, program string) 
 	if err != nil {
 		return Set{}, err
 	}
-	if err := errors.Join(stageStandIns(staged, standIns, set, content), os.MkdirAll(f.Store.standIns(), 0o755)); err != nil {
+	standIns := in(tx.store)
+	if err := errors.Join(stageStandIns(staged, standIns, set, content), os.MkdirAll(tx.store.standIns(), 0o755)); err != nil {
 		return Set{}, writeError(err)
 	} else if err := moveInto(staged, standIns.Dir); err != nil {
 		return Set{}, writeError(err)
@@ -148,7 +157,7 @@ func (f *Fetcher) InstallStandIns(ctx context.Context, set Set, program string) 
 	return standIns, nil
 }
 
-// leadsTo reports whether a folder of stand-ins is up to date, so that a warm store may be read-only.
+// leadsTo reports whether a folder of stand-ins is up to date. Nothing is written then, so the store may be read-only.
 func (s Set) leadsTo(set Set, program []byte) bool {
 	installed, _ := os.ReadFile(s.Path(APIServer)) // A missing one differs too.
 	behind, err := os.Stat(seeThrough(s.Path(APIServer)))

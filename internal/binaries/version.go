@@ -21,7 +21,7 @@ type Version struct {
 	Pre string
 }
 
-// hugeNumber guards setup-envtest's parser, which panics on an overflow.
+// hugeNumber matches what must be kept from setup-envtest's parser, which panics on an overflow.
 var hugeNumber = regexp.MustCompile(`\d{10}`)
 
 func parseVersion(s string) (Version, bool) {
@@ -53,7 +53,16 @@ type Selector struct {
 	spec   versions.Spec
 	pre    string
 	onDisk bool
+	// lenient lets a selector of the newest on offer take an older version, if the newest cannot be had.
+	lenient bool
 }
+
+// NewestIfPossible selects the newest version on offer. If that cannot be had, as without
+// a network, an older one will do.
+func NewestIfPossible() Selector { return Selector{spec: versions.LatestVersion, lenient: true} }
+
+// insists reports whether only the newest version on offer will do.
+func (s Selector) insists() bool { return s.spec.CheckLatest && !s.lenient }
 
 // ParseSelector reads a selector. The empty one matches any version, and is
 // content with the newest that is installed.

@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/kcmenv/envtest-kcm/internal/private"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -37,13 +38,8 @@ func Find(label string) (paths []string) {
 	for _, parent := range slices.Compact(parents()) {
 		entries, _ := os.ReadDir(parent) // A folder that cannot be read offers nothing.
 		for _, entry := range entries {
-			if !strings.HasPrefix(entry.Name(), prefix(label)) {
-				continue
-			}
-			// Anybody can make a folder with that name, so check that it is
-			// this user's and private.
-			if info, err := entry.Info(); err == nil && info.IsDir() && isPrivate(info) {
-				paths = append(paths, filepath.Join(parent, entry.Name(), fileName))
+			if dir := filepath.Join(parent, entry.Name()); strings.HasPrefix(entry.Name(), prefix(label)) && private.IsFolder(dir) {
+				paths = append(paths, filepath.Join(dir, fileName))
 			}
 		}
 	}

@@ -2,12 +2,6 @@
 
 package socket
 
-import (
-	"io/fs"
-	"os"
-)
+import "os"
 
 func parents() []string { return []string{os.TempDir()} }
-
-// isPrivate is always true on these systems, where each user has their own temporary folder.
-func isPrivate(fs.FileInfo) bool { return true }

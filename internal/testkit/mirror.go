@@ -12,10 +12,13 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
 	"testing"
+
+	"sigs.k8s.io/yaml"
 )
 
 // The binaries that envtest's archives lack.
@@ -95,14 +98,23 @@ type Mirror struct {
 
 	mu       sync.Mutex
 	files    Files
+	index    index
 	requests map[string]int
 	faults   map[string]Fault
+}
+
+// An index has each release's archives by name.
+type index map[string]map[string]indexEntry
+
+type indexEntry struct {
+	Hash     string `json:"hash"`
+	SelfLink string `json:"selfLink"`
 }
 
 // NewMirror starts an empty mirror.
 func NewMirror(t testing.TB) *Mirror {
 	t.Helper()
-	m := &Mirror{files: Files{"/index.yaml": []byte("releases:\n")}, requests: map[string]int{}, faults: map[string]Fault{}}
+	m := &Mirror{files: Files{"/index.yaml": []byte("releases:\n")}, index: index{}, requests: map[string]int{}, faults: map[string]Fault{}}
 	server := httptest.NewServer(m)
 	t.Cleanup(server.Close)
 	m.URL, m.IndexURL = server.URL, server.URL+"/index.yaml"
@@ -112,6 +124,14 @@ func NewMirror(t testing.TB) *Mirror {
 // Env returns the variables that point kcmenv at the mirror.
 func (m *Mirror) Env() []string {
 	return []string{"KCM_SOURCES=release", "KCM_INDEX_URL=" + m.IndexURL, "KCM_RELEASE_URL=" + m.URL}
+}
+
+// Offline returns the variables that point kcmenv at a loopback port which refuses connections.
+func Offline(t testing.TB) []string {
+	t.Helper()
+	closed := httptest.NewServer(nil)
+	closed.Close()
+	return (&Mirror{URL: closed.URL, IndexURL: closed.URL + "/index.yaml"}).Env()
 }
 
 // Setenv sets variables of the form NAME=value for the test.
@@ -128,20 +148,45 @@ func (m *Mirror) Publish(t testing.TB, version string, files Files) {
 	m.PublishFor(t, version, runtime.GOOS+"/"+runtime.GOARCH, files)
 }
 
-// PublishFor adds the controller manager and the scheduler as bare downloads, and the other files as an archive.
+// PublishIndexed is Publish for a release that the index must list, whichever patch it is.
+func (m *Mirror) PublishIndexed(t testing.TB, version string, files Files) {
+	t.Helper()
+	m.publish(t, version, runtime.GOOS+"/"+runtime.GOARCH, files, true)
+}
+
+// indexedPatches are the releases in envtest's real index, apart from each minor's first.
+var indexedPatches = []string{"1.30.2", "1.30.3", "1.34.1", "1.36.2"}
+
+// PublishFor adds a release as the real hosts do. Only some releases have an
+// envtest archive, so for any other, etcd goes into that of the minor's first.
 func (m *Mirror) PublishFor(t testing.TB, version, platform string, files Files) {
+	t.Helper()
+	parts := strings.SplitN(version, ".", 3)
+	first := parts[0] + "." + parts[1] + ".0"
+	indexed := strings.HasPrefix(version, first) || slices.Contains(indexedPatches, version)
+	m.publish(t, version, platform, files, indexed)
+	if etcd, given := files["etcd"]; given && !indexed {
+		others := Scripts(first)
+		others["etcd"] = etcd
+		m.publish(t, first, platform, others, true)
+	}
+}
+
+// publish serves every binary but etcd as a download of its own, and if indexed, envtest's three as an archive.
+func (m *Mirror) publish(t testing.TB, version, platform string, files Files, indexed bool) {
 	t.Helper()
 	archived := Files{}
 	for name, content := range files {
 		if name != Manager && name != Scheduler {
 			archived[name] = content
-			continue
 		}
-		path := fmt.Sprintf("/v%s/bin/%s/%s", version, platform, name)
-		m.Put(path, content)
-		m.Put(path+".sha256", fmt.Appendf(nil, "%x", sha256.Sum256(content)))
+		if name != "etcd" {
+			path := fmt.Sprintf("/v%s/bin/%s/%s", version, platform, name)
+			m.Put(path, content)
+			m.Put(path+".sha256", fmt.Appendf(nil, "%x", sha256.Sum256(content)))
+		}
 	}
-	if len(archived) > 0 {
+	if indexed && len(archived) > 0 {
 		m.PublishArchive(version, platform, Archive(t, archived))
 	}
 }
@@ -152,12 +197,11 @@ func (m *Mirror) PublishArchive(version, platform string, archive []byte) {
 	defer m.mu.Unlock()
 	name := fmt.Sprintf("envtest-v%s-%s.tar.gz", version, strings.ReplaceAll(platform, "/", "-"))
 	m.files["/"+name] = archive
-	heading, index := "  v"+version+":\n", string(m.files["/index.yaml"])
-	if !strings.Contains(index, heading) {
-		index += heading
+	if m.index["v"+version] == nil {
+		m.index["v"+version] = map[string]indexEntry{}
 	}
-	entry := fmt.Sprintf("    %s:\n      hash: %x\n      selfLink: %s/%[1]s\n", name, sha512.Sum512(archive), m.URL)
-	m.files["/index.yaml"] = []byte(strings.Replace(index, heading, heading+entry, 1))
+	m.index["v"+version][name] = indexEntry{Hash: fmt.Sprintf("%x", sha512.Sum512(archive)), SelfLink: m.URL + "/" + name}
+	m.files["/index.yaml"], _ = yaml.Marshal(map[string]index{"releases": m.index}) // Strings always marshal.
 }
 
 // Put serves content at a path.

@@ -1,3 +1,5 @@
+//go:build (linux && amd64) || (darwin && arm64)
+
 package binaries
 
 import (
@@ -27,10 +29,37 @@ func TestEachBinaryComesFromTheFirstSourceThatHasIt(t *testing.T) {
 func TestAnotherPatchFromCondaBeatsABuild(t *testing.T) {
 	r := newRig(t)
 	fakeConda(t, "1.34.3")
-	fakeModules(t, "1.24.0")
+	fakeModules(t, nil)
 	t.Setenv("KCM_SOURCES", "conda,build")
 	set, err := r.fetcher().fetchMatching(t.Context(), ControllerManager, selectorVersion(t, "1.34.1"))
 	if err != nil || set.Version.String() != "1.34.3" {
 		t.Errorf("got %s, %v", set.Version, err)
+	}
+}
+
+func TestCondaServesAppleSiliconButNoOtherMachine(t *testing.T) {
+	mac, linux := Platform{OS: "darwin", Arch: "arm64"}, Platform{OS: "linux", Arch: "amd64"}
+	for _, test := range []struct {
+		host, wanted Platform
+		refusal      string
+	}{
+		{host: mac, wanted: mac},
+		{host: linux, wanted: mac, refusal: "only for this machine's platform, linux/amd64"},
+		{host: Platform{OS: "darwin", Arch: "amd64"}, wanted: mac, refusal: "has no kubernetes-server for darwin/amd64"},
+	} {
+		r := newRig(t)
+		r.PublishFor(t, "1.34.3", mac.String(), kit.Files{Etcd: []byte(kit.Script(Etcd, "a Mac"))})
+		calls := fakeConda(t, "1.34.3")
+		t.Setenv("KCM_SOURCES", "conda,release")
+		f := r.fetcher()
+		f.Platform, f.sources()[0].(*condaSource).host = test.wanted, test.host
+		set, err := f.Use(t.Context(), selector(t, "1.34.3"))
+		if test.refusal != "" {
+			kit.WantError(t, err, test.refusal)
+			continue
+		}
+		kit.Must(t, err)
+		kit.WantText(t, calls(), "osx-arm64 create ")
+		kit.WantText(t, kit.ReadFile(t, set.Path(ControllerManager)), "v1.34.3")
 	}
 }
