@@ -95,7 +95,7 @@ func awaitOnly(t *testing.T, tmp string, prefixes ...string) {
 	kit.Eventually(t, func() error {
 		running, names := kit.Processes(t, tmp, " --"), kit.Entries(t, tmp)
 		for pid, line := range running {
-			if strings.Contains(line, "kcmenv-janitor") {
+			if strings.Contains(line, "kcmenv-clean-up") {
 				delete(running, pid)
 			}
 		}

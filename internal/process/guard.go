@@ -14,10 +14,13 @@ import (
 	"sync/atomic"
 )
 
-// janitorScript reads folder names until its input ends, which the kernel
-// arranges however the parent dies. It then kills the process groups that the
-// registry, on descriptor 3, lists as running, and removes the folders.
-const janitorScript = `trap '' HUP INT TERM
+// cleanUpScript is the clean-up process. It reads folder names from a pipe, which the kernel
+// closes however the parent ends. It then kills the process groups that the registry, on
+// descriptor 3, lists as running, and removes the folders.
+//
+// "kill -KILL -ID" is the only form for a group that every shell takes: BusyBox
+// rejects "--", and after "-s KILL" dash demands it.
+const cleanUpScript = `trap '' HUP INT TERM
 PATH=/usr/bin:/bin:$PATH
 while IFS= read -r dir; do set -- "$@" "$dir"; done
 rm -f -- "$1/` + gateName + `"
@@ -28,23 +31,23 @@ while read -r sign id; do
 	running=$others
 	[ "$sign" = + ] && running="$running $id"
 done <&3
-for id in $running; do kill -s KILL -- "-$id"; done
+for id in $running; do kill -KILL "-$id"; done
 rm -rf -- "$@" || rm -rf -- "$@" || { sleep 1; rm -rf -- "$@"; }
 `
 
-// UnguardedWarning goes with the reason why a process has no guard.
+// UnguardedWarning is logged, with the reason, when there is no clean-up process.
 const UnguardedWarning = "running unguarded, so the control plane keeps running if this process ends without Stop"
 
-// A Guard owns a temporary folder and the processes started through it. They
-// go when it is closed, or when this process ends in any way.
+// A Guard owns a temporary folder and the processes started through it. A small clean-up process
+// kills the processes and removes the folder when the Guard is closed, or when this process ends in any way.
 type Guard struct {
 	dir      string
 	shell    string
 	registry *registry
 
-	lifeline io.WriteCloser
-	// swept is closed once the janitor has exited.
-	swept     chan struct{}
+	// pipe is the clean-up process's input, and cleaned is closed once that process has exited.
+	pipe      io.WriteCloser
+	cleaned   chan struct{}
 	unguarded error
 	wrapped   atomic.Int64
 
@@ -56,8 +59,8 @@ type Guard struct {
 	teeMu sync.Mutex
 }
 
-// NewGuard makes a folder as os.MkdirTemp does, and guards it. Where guarding
-// is impossible the Guard still works, and Unguarded gives the reason.
+// NewGuard makes a folder as os.MkdirTemp does, and guards it. Where no clean-up
+// process can be run, the Guard still works, and Unguarded gives the reason.
 func NewGuard(parent, pattern string) (*Guard, error) {
 	return newGuard(parent, pattern, "/bin/sh")
 }
@@ -74,36 +77,37 @@ func newGuard(parent, pattern, shell string) (*Guard, error) {
 	if g.registry, err = newRegistry(dir); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}
-	g.unguarded = g.startJanitor()
+	g.unguarded = g.startCleaner()
 	return g, nil
 }
 
-func (g *Guard) startJanitor() error {
+func (g *Guard) startCleaner() error {
 	if !hasProcessGroups {
 		return errors.New("this system has no process groups")
 	}
-	// Opened anew, since the janitor needs a reading position of its own.
+	// The file is opened again, because the clean-up process needs a reading position of its own.
 	journal, err := os.Open(filepath.Join(g.dir, journalName))
 	if err != nil {
 		return err
 	}
 	defer journal.Close()
-	janitor := exec.Command(g.shell, "-c", janitorScript, "kcmenv-janitor", g.dir)
-	janitor.ExtraFiles = []*os.File{journal}
+	cleaner := exec.Command(g.shell, "-c", cleanUpScript, "kcmenv-clean-up", g.dir)
+	cleaner.ExtraFiles = []*os.File{journal}
 	// Its own group keeps it alive when the terminal signals ours.
-	janitor.SysProcAttr = ownProcessGroup()
-	lifeline, err := janitor.StdinPipe()
+	cleaner.SysProcAttr = ownProcessGroup()
+	pipe, err := cleaner.StdinPipe()
 	if err != nil {
 		return err
 	}
-	if err := janitor.Start(); err != nil {
+	if err := cleaner.Start(); err != nil {
 		return err
 	}
-	g.lifeline, g.swept = lifeline, make(chan struct{})
-	// This also keeps the lifeline from being collected, and so closed, when the caller keeps nothing but a config.
+	g.pipe, g.cleaned = pipe, make(chan struct{})
+	// This goroutine also keeps the pipe reachable. If the caller kept nothing but a config,
+	// Go's garbage collector would otherwise close the pipe, and so end the cluster.
 	go func() {
-		defer close(g.swept)
-		_ = janitor.Wait() // Close reports whatever the janitor failed to remove.
+		defer close(g.cleaned)
+		_ = cleaner.Wait() // Close reports whatever it failed to remove.
 	}()
 	return nil
 }
@@ -119,13 +123,13 @@ func (g *Guard) Adopt(dir string) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.adopted = append(g.adopted, dir)
-	// The janitor would read a name with a line break as two other names.
-	if g.lifeline != nil && !strings.Contains(dir, "\n") {
-		_, _ = fmt.Fprintln(g.lifeline, dir) // Close removes it even if the janitor has died.
+	// The clean-up process would read a name with a line break as two other names.
+	if g.pipe != nil && !strings.Contains(dir, "\n") {
+		_, _ = fmt.Fprintln(g.pipe, dir) // Close removes it even if that process has died.
 	}
 }
 
-// Close kills whatever still runs and removes the folders. It is repeatable.
+// Close kills whatever still runs and removes the folders. It may be called more than once.
 func (g *Guard) Close() error {
 	g.mu.Lock()
 	defer g.mu.Unlock()
@@ -133,15 +137,15 @@ func (g *Guard) Close() error {
 	for _, log := range g.logs {
 		errs = append(errs, log.file.Close())
 	}
-	if g.lifeline != nil {
-		_ = g.lifeline.Close()
-		<-g.swept
+	if g.pipe != nil {
+		_ = g.pipe.Close()
+		<-g.cleaned
 	}
 	errs = append(errs, g.registry.close())
 	for _, dir := range append(g.adopted, g.dir) {
 		errs = append(errs, os.RemoveAll(dir))
 	}
-	g.logs, g.lifeline, g.adopted = nil, nil, nil
+	g.logs, g.pipe, g.adopted = nil, nil, nil
 	return errors.Join(errs...)
 }
 

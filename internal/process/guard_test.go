@@ -5,6 +5,7 @@ package process
 import (
 	"context"
 	"errors"
+	"flag"
 	"fmt"
 	"os"
 	"os/exec"
@@ -15,6 +16,8 @@ import (
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
+
+var shell = flag.String("shell", "/bin/sh", "the shell that runs the guard's scripts")
 
 // family is a program with a child, both of which mention their folder.
 func family(t *testing.T) (dir, program string) {
@@ -32,7 +35,7 @@ func kill(p *Process) {
 func launch(t *testing.T, guard *Guard, options WrapOptions, program string, args ...string) (*Wrapper, *exec.Cmd) {
 	log, err := guard.Log("program")
 	kit.Must(t, err)
-	options.LogOut = true
+	options.LogOut, options.LogErr = true, true
 	wrapper, err := guard.Wrap(program, log, options)
 	kit.Must(t, err)
 	cmd := exec.Command(wrapper.Path, args...)
@@ -49,7 +52,7 @@ func awaitStarted(t *testing.T, log *Log) {
 func TestClosingEndsChildrenAndRemovesFolders(t *testing.T) {
 	dir, program := family(t)
 	tmp, bystander := t.TempDir(), t.TempDir()
-	guard, err := NewGuard(tmp, "run")
+	guard, err := newGuard(tmp, "run", *shell)
 	kit.Must(t, errors.Join(err, guard.Unguarded()))
 	log, err := guard.Log("program")
 	kit.Must(t, err)
@@ -69,10 +72,10 @@ func TestClosingEndsChildrenAndRemovesFolders(t *testing.T) {
 	}
 }
 
-// A test's own clean-up, or a script's, may be quicker than the janitor.
+// A test's own clean-up, or a script's, may be quicker than the clean-up process.
 func TestClosingEndsChildrenWhoseFolderIsAlreadyGone(t *testing.T) {
 	dir, program := family(t)
-	guard, err := NewGuard(t.TempDir(), "run")
+	guard, err := newGuard(t.TempDir(), "run", *shell)
 	kit.Must(t, err)
 	log, err := guard.Log("program")
 	kit.Must(t, err)
@@ -90,7 +93,7 @@ func TestClosingEndsChildrenWhoseFolderIsAlreadyGone(t *testing.T) {
 }
 
 func TestAGroupThatEndedIsForgotten(t *testing.T) {
-	guard, err := NewGuard(t.TempDir(), "run")
+	guard, err := newGuard(t.TempDir(), "run", *shell)
 	kit.Must(t, err)
 	log, err := guard.Log("program")
 	kit.Must(t, err)
@@ -113,8 +116,8 @@ func TestAGroupThatEndedIsForgotten(t *testing.T) {
 	kit.Must(t, errors.Join(guard.Close(), input.Close(), bystander.Wait()))
 }
 
-func TestNothingStartsOnceTheJanitorHasBegun(t *testing.T) {
-	guard, err := NewGuard(t.TempDir(), "run")
+func TestNothingStartsOnceCleanUpHasBegun(t *testing.T) {
+	guard, err := newGuard(t.TempDir(), "run", *shell)
 	kit.Must(t, err)
 	defer guard.Close()
 	log, err := guard.Log("program")
@@ -146,7 +149,7 @@ func TestWithoutAShellItRunsUnguardedAndSaysSo(t *testing.T) {
 }
 
 func TestWrapperReportsHowTheBinaryEnded(t *testing.T) {
-	guard, err := NewGuard(t.TempDir(), "run")
+	guard, err := newGuard(t.TempDir(), "run", *shell)
 	kit.Must(t, err)
 	defer guard.Close()
 	run := func(script string) error {
@@ -177,7 +180,7 @@ func TestOnlyAnEndThatNobodyAskedForIsADeath(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			dir, program := family(t)
-			guard, err := NewGuard(t.TempDir(), "run")
+			guard, err := newGuard(t.TempDir(), "run", *shell)
 			kit.Must(t, err)
 			defer guard.Close()
 			var deaths kit.Buffer

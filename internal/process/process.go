@@ -14,8 +14,8 @@ import (
 
 const logPoll = 5 * time.Millisecond
 
-// registerScript enters the process in the janitor's registry before it
-// becomes the real program, so that it never runs unregistered.
+// registerScript enters the process in the registry before it becomes the real
+// program, so that the clean-up process cannot miss it.
 const registerScript = `echo "+ $$" >>"$0/` + journalName + `" && [ -e "$0/` + gateName + `" ] && exec "$@"`
 
 // A Command describes a process to start.

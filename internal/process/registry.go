@@ -11,11 +11,13 @@ import (
 	"strings"
 )
 
-// The registry is a journal of lines "+ id" and "- id", for process groups that
-// start and end. Its users hold it open, so it outlasts a folder that someone
-// else removes. A process writes its line and only then checks that the gate
-// exists; the janitor and AbortWrappers remove the gate and only then read. So a
-// process that is just starting is either read or turned away.
+// The registry tells the clean-up process what to kill. It is a journal with a line "+ id" for
+// each process group that starts, and "- id" for each that ends. Its readers keep it open, so
+// it still works if somebody else removes the folder.
+//
+// The gate is an empty file. A process writes its line, and then goes on only if the gate exists.
+// The clean-up process and AbortWrappers remove the gate, and only then read the journal. So a
+// process that is just starting is either killed or never runs.
 const (
 	journalName = "groups"
 	gateName    = "admitting"
@@ -35,9 +37,9 @@ func newRegistry(dir string) (*registry, error) {
 	return &registry{journal: journal}, nil
 }
 
-// remove keeps the janitor from killing a later group with the same id.
+// remove keeps the clean-up process from killing a later group with the same id.
 func (r *registry) remove(id int) {
-	_, _ = fmt.Fprintln(r.journal, "-", id) // It fails once the janitor has finished.
+	_, _ = fmt.Fprintln(r.journal, "-", id) // It fails only after Close.
 }
 
 // running returns the groups that have started and not ended.

@@ -12,10 +12,9 @@ import (
 	"syscall"
 )
 
-// wrapperScript stands in for a binary that envtest starts, since envtest reveals
-// neither process ids nor exit statuses. It registers with the janitor, and turns
-// envtest's SIGTERM into $signal. It reports on a named pipe, whose closing also
-// tells when the script itself has been killed.
+// wrapperScript runs a binary that envtest starts, because envtest reveals neither process ids
+// nor exit statuses. It registers with the clean-up process, and turns envtest's SIGTERM into
+// $signal. It reports on a named pipe, which closes if the script itself is killed.
 const wrapperScript = `
 stopping= child=
 exec 3>>"$dir/` + journalName + `" 4<>"$0` + pipeSuffix + `" && echo "+ $$" >&3 || exit
@@ -31,7 +30,7 @@ else
 fi
 echo "exited $status" >&4
 echo "- $$" >&3
-kill -s KILL -- "-$$"
+kill -KILL "-$$"
 `
 
 const (
@@ -67,7 +66,7 @@ type WrapOptions struct {
 	Died func(error)
 }
 
-// Wrap returns a stand-in for binary, which must be closed.
+// Wrap returns a Wrapper to run in place of binary. The caller must close it.
 func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) (*Wrapper, error) {
 	if g.unguarded != nil {
 		return nil, g.unguarded
@@ -76,7 +75,7 @@ func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) (*Wrapper, er
 	if err != nil {
 		return nil, fmt.Errorf("found no folder that allows running a script: %w", err)
 	}
-	// Until the script has opened the pipe, this writer keeps reading it from ending.
+	// Without this writer, reading the pipe would reach its end before the script has opened it.
 	holder, err := os.OpenFile(path+pipeSuffix, os.O_RDWR, 0)
 	if err != nil {
 		return nil, err
@@ -184,8 +183,8 @@ func (g *Guard) placeWrapper(name, script, spareFolder string) (string, error) {
 	return "", firstErr
 }
 
-// AbortWrappers kills the wrapped binaries, and turns away whatever starts
-// later. It interrupts a start that envtest is waiting for.
+// AbortWrappers kills the wrapped binaries, and keeps any more from
+// starting. It interrupts a start that envtest is waiting for.
 func (g *Guard) AbortWrappers() {
 	_ = os.Remove(filepath.Join(g.dir, gateName)) // Close makes up for a failure of this or the signals.
 	for pid := range g.registry.running() {
@@ -195,7 +194,7 @@ func (g *Guard) AbortWrappers() {
 	}
 }
 
-// Close kills the binary if it still runs. It returns an ExitError if the binary had ended unasked.
+// Close kills the binary if it still runs. It returns an ExitError if the binary had ended by itself.
 func (w *Wrapper) Close() error {
 	w.kill()
 	if <-w.done; w.status == "" {
