@@ -13,26 +13,30 @@ import (
 	"syscall"
 	"time"
 
+	"k8s.io/apimachinery/pkg/util/wait"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
-// hookFlag is the name under which a part waits among its process's flags. It sorts before every real one.
+// hookFlag is the name of the flag that a part poses as. It sorts before every real flag.
 const hookFlag = ""
 
-// healthPoll replaces envtest's 100 ms, half of which each process would spend waiting to be noticed.
+// healthPoll replaces envtest's interval of 100 ms, which delays each start by 50 ms on average.
 const healthPoll = 15 * time.Millisecond
+
+// exitPatience bounds the wait for a killed process, whose children may keep its output open.
+const exitPatience = 5 * time.Second
 
 var errUnknownEnvtest = errors.New("this version of controller-runtime launches its processes in a way that kcmenv does not know; update kcmenv")
 
-// A part is etcd or the API server, over all its launches. A test may stop and
-// start one through envtest's own methods, and each launch must be guarded.
+// A part is etcd or the API server, across all its launches. A test may stop and start
+// one through envtest's own methods, and each launch must run under a wrapper script.
 //
-// envtest has no hook for that, and Path must go on naming the real binary. But it
-// asks every flag for its value just before a launch. So a part poses as a flag that
-// is never passed, and when asked, puts a wrapper into envtest's state for that launch.
+// envtest has no hook for that, and the Path field must go on naming the real binary. But envtest
+// asks every flag for its value just before a launch. So a part poses as a flag that is never
+// passed. When it is asked, it puts the wrapper's path into envtest's state for that launch.
 type part struct {
 	Options
 	// owner is the *envtest.Etcd or *envtest.APIServer, and the next four belong to it.
@@ -44,7 +48,7 @@ type part struct {
 	log          *process.Log
 	wrap         process.WrapOptions
 	beforeLaunch []func()
-	// started is set once a death is no longer for Start to report.
+	// started is set once Start has succeeded. Until then, Start reports a death, and it is not logged.
 	started atomic.Bool
 
 	mu       sync.Mutex
@@ -180,16 +184,36 @@ func (p *part) takeLaunches() (taken []launch) {
 	return taken
 }
 
-// close kills the process if it still runs, and returns its death, if any.
+// close kills the process if it still runs. It returns an error if the process had died by itself.
 func (l launch) close() error {
 	if l.wrapper == nil {
+		l.killUnwrapped()
 		return nil
 	}
 	return l.wrapper.Close()
 }
 
-// finish stops the process, and returns the deaths among its launches. One that
-// never became ready is left out, because the test's own call to Start has failed.
+// killUnwrapped ends a process that has no wrapper. On Windows nothing else does,
+// because controller-runtime before v0.25 sends a SIGTERM, which does not exist there.
+func (l launch) killUnwrapped() {
+	field := l.field("Cmd")
+	if !field.IsValid() {
+		return
+	}
+	cmd, _ := field.Interface().(*exec.Cmd)
+	state, canWait := l.state.Interface().(interface{ Exited() (bool, error) })
+	if cmd == nil || cmd.Process == nil || cmd.Process.Kill() != nil || !canWait {
+		return
+	}
+	// Windows cannot remove the folders of a process that is still exiting.
+	_ = wait.PollUntilContextTimeout(context.Background(), healthPoll, exitPatience, true, func(context.Context) (bool, error) {
+		exited, _ := state.Exited() // The error only says that it was killed.
+		return exited, nil
+	})
+}
+
+// finish stops the process, and returns an error for each launch that had died. A launch that
+// never became ready is left out, because the test's own call to Start has reported that.
 func (p *part) finish() error {
 	launches := p.takeLaunches()
 	wasReady := make([]bool, len(launches))
@@ -197,8 +221,8 @@ func (p *part) finish() error {
 		wasReady[i] = l.isReady() && !l.duplicate
 	}
 	var errs []error
-	// envtest may signal a process in the moment between its exit and hearing of that.
-	if err := p.stop(); !errors.Is(err, os.ErrProcessDone) && !errors.Is(err, syscall.ESRCH) {
+	// envtest may signal a process that has just exited. Where it cannot signal at all, close kills the process.
+	if err := p.stop(); !errors.Is(err, os.ErrProcessDone) && !errors.Is(err, syscall.ESRCH) && !errors.Is(err, errors.ErrUnsupported) {
 		errs = append(errs, err)
 	}
 	for i, l := range launches {
