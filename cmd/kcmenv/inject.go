@@ -14,7 +14,8 @@ import (
 
 const nothingLaunched = `kcmenv: the command launched no API server through kcmenv, so inject added no controllers. Perhaps:
   - go test used cached results; add -count=1
-  - the suite sets DownloadBinaryAssets or the API server's Path, or the command sets TEST_ASSET_KUBE_APISERVER;
+  - the suite sets DownloadBinaryAssets, which makes envtest ignore inject; turn that off
+  - the suite sets the API server's Path, or the command sets TEST_ASSET_KUBE_APISERVER;
     point it at the folder that "kcmenv use --inject" prints
   - the suite uses an existing cluster, runs in a container, or is not passed the TEST_ASSET_ variables
   - the suite has its controllers already, because it imports kcmenv or the command runs kcmenv again;

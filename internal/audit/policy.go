@@ -21,9 +21,9 @@ rules:
 # The collector reads an object's owner references just before it acts on them.
 - {users: [%[1]q], verbs: [get], level: RequestResponse, omitStages: [RequestReceived]}
 - {users: [%[1]q], verbs: [patch], level: RequestResponse}
-# The answers tell which UIDs have existed. The beginnings tell which answers are still to come.
+# The response to a delete shows that a UID has existed. Its start shows that a response is to come.
 - {verbs: [delete, deletecollection], level: RequestResponse}
-# The namespace controller reads the namespace before each pass.
+# The namespace controller reads the namespace each time that it starts to empty it.
 - {users: [%[2]q, %[5]q], verbs: [get], resources: [{resources: [namespaces]}], level: RequestResponse, omitStages: [RequestReceived]}
 - {users: [%[1]q, %[2]q, %[5]q], verbs: [get, list, watch], level: None}
 # A request of kcmenv's own shows that the log still works.
@@ -33,7 +33,7 @@ rules:
 - {users: [%[3]q], namespaces: [""], level: None}
 # These are many, and create nothing.
 - {users: [%[4]q, %[7]q], resources: [{resources: [pods/status, pods/binding, nodes/status]}], level: None}
-# Any of these can create an object, so their beginnings matter too.
+# Any of these can create an object, so the start of the request is logged too.
 - {verbs: [create, update, patch], level: Metadata}
 - {users: [%[3]q, %[4]q, %[7]q], level: None}
 # A policy cannot ask for refusals alone. Administrators count, as they may impersonate.

@@ -115,7 +115,7 @@ func (e *explainer) explainPod(ctx context.Context, o kube.Object) {
 	case e.Existing:
 		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet has confirmed its deletion; %s", pod.Spec.NodeName, cure.NotForced))
 	case e.Nodes:
-		cause := cmp.Or(e.diagnosis.heldCause(ctx, pod), e.diagnosis.lastWarning(ctx, subject{Object: o}), "it has not got to it yet")
+		cause := cmp.Or(e.diagnosis.heldCause(ctx, pod), e.diagnosis.lastWarning(ctx, subject{Object: o}), "the simulated kubelet may only be slow; wait longer")
 		e.say(o, "no kubelet has confirmed its deletion: "+cause+", or delete it with a grace period of 0")
 	default:
 		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet will confirm its deletion; %s", pod.Spec.NodeName, cure.FinishPods))

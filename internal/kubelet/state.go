@@ -121,10 +121,10 @@ func Reachable(pod *corev1.Pod, state State) error {
 	case state == Manual, state == Ready && pod.DeletionTimestamp != nil:
 		// Both are allowed during a deletion: Manual holds it up, and Ready lets it go on.
 	case pod.DeletionTimestamp != nil:
-		reason = errors.New("it is being deleted; steer its replacement")
+		reason = errors.New("it is being deleted; set the state of its replacement")
 	case Finished(pod) && exits && exitedWith(pod, code):
 	case Finished(pod):
-		reason = fmt.Errorf("it has finished, in phase %s; steer a new pod", pod.Status.Phase)
+		reason = fmt.Errorf("it has finished, in phase %s; set the state of a new pod", pod.Status.Phase)
 	case (state == Pending || state == NoImage) && slices.ContainsFunc(pod.Status.ContainerStatuses, hasRun):
 		reason = fmt.Errorf("its containers have started; set that state on its namespace, or as the annotation %s, before the pod is created", StateAnnotation)
 	case state == Crashing && !slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return restarts(pod, c, crashCode) }):

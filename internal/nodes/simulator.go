@@ -145,7 +145,7 @@ func attempt[T metav1.Object](ctx context.Context, s *Simulator, t task, from *m
 		return
 	}
 	if s.queue.NumRequeues(t) >= quietRetries && !lostRace(err) && !kube.Unreachable(err) {
-		s.warn(ctx, t.kind, object, "SimulationFailed", fmt.Sprint("kcmenv cannot act for it: ", err))
+		s.warn(ctx, t.kind, object, "SimulationFailed", fmt.Sprint("kcmenv's simulation failed to update this object: ", err))
 	}
 	s.queue.AddRateLimited(t)
 }

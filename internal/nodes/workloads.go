@@ -30,7 +30,7 @@ func (s *Simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube
 		if err != nil && ctx.Err() != nil {
 			err = LateError{Objects: []kube.Object{target}}
 		} else if err == nil && !exists {
-			err = errors.New("it does not exist; to wait for a pod that a controller is yet to make, steer its workload")
+			err = errors.New("it does not exist; for a pod that a controller is yet to make, set the state of its workload")
 		}
 		return []kube.Object{pod}, err
 	}
