@@ -34,9 +34,31 @@ try_install() {
   ./kcmenv run -- sh -ec 'kubectl create namespace shop; kubectl delete namespace shop --timeout=1m'
 }
 
+# What a kubebuilder project's Dockerfile does, on the files that it copies.
+docker_build() {
+  local context
+  context=$(mktemp -d "$work/context.XXXXXX")
+  cp go.mod go.sum ./*.go "$context"
+  mv "$work/checkout" "$work/hidden"
+  (cd "$context" && go mod download && go build .) && status=0 || status=$?
+  mv "$work/hidden" "$work/checkout"
+  return "$status"
+}
+
 step "from a clone"
 git clone -q . "$work/checkout"
-(try_install clone "$work/checkout")
+(
+  try_install clone "$work/checkout"
+  if docker_build; then fail "the README says that a replace line breaks docker-build, but it does not"; fi
+
+  step "from a clone, in a workspace"
+  go mod edit -dropreplace "$module" -droprequire "$module"
+  go work init . "$work/checkout"
+  go test -count=1 .
+  docker_build
+  GOWORK=off go mod tidy -e
+  docker_build
+)
 
 step "from a git URL"
 (

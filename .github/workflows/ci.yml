@@ -15,7 +15,7 @@ jobs:
       matrix:
         os: [ubuntu-latest, macos-latest]
     runs-on: ${{ matrix.os }}
-    # With a cold cache, macOS builds Kubernetes from source.
+    # With a cold cache, etcd is built from source, and so is Kubernetes if conda-forge fails.
     timeout-minutes: 90
     env:
       KCM_BIN_DIR: ${{ github.workspace }}/bin
@@ -28,8 +28,9 @@ jobs:
         with:
           path: bin
           key: kcmenv-${{ runner.os }}-${{ runner.arch }}-1.34
+      - uses: mamba-org/setup-micromamba@v2
       - if: runner.os == 'Linux'
-        uses: mamba-org/setup-micromamba@v2
+        run: sudo apt-get update -qq && sudo apt-get install -y -qq busybox
       - if: runner.os == 'Linux'
         name: Allow the user namespaces that some tests run in
         run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
