@@ -2,9 +2,7 @@
 package testkit
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -70,19 +68,13 @@ func runTests(m *testing.M, after func() error) (int, error) {
 			}
 		}
 	}
-	if err := pinGoSettings(); err != nil {
-		return 0, err
-	}
-	home := filepath.Join(scratch, "home")
-	if err := os.Mkdir(home, 0o755); err != nil {
+	if err := moveHome(filepath.Join(scratch, "home")); err != nil {
 		return 0, err
 	}
 	for name, value := range map[string]string{
 		"KUBEBUILDER_ASSETS": assets, "KUBEBUILDER_CONTROLPLANE_START_TIMEOUT": patience.String(),
 		"KCM_SOURCES": "release", "KCM_INDEX_URL": nothing.URL, "KCM_RELEASE_URL": nothing.URL,
 		"KCM_BIN_DIR": filepath.Join(scratch, "store"), "KUBECONFIG": filepath.Join(scratch, "no-kubeconfig"),
-		// macOS ignores the XDG variables, so only another home hides the user's stores and caches.
-		"HOME": home, "XDG_DATA_HOME": "", "XDG_CACHE_HOME": "",
 	} {
 		if err := os.Setenv(name, value); err != nil {
 			return 0, err
@@ -93,24 +85,6 @@ func runTests(m *testing.M, after func() error) (int, error) {
 		err = after()
 	}
 	return status, err
-}
-
-// pinGoSettings lets the go command keep the user's caches and settings when HOME changes.
-func pinGoSettings() error {
-	output, err := exec.Command("go", "env", "-json", "GOCACHE", "GOMODCACHE", "GOPATH", "GOENV").Output()
-	if err != nil {
-		return fmt.Errorf("ask for Go's folders: %w", err)
-	}
-	settings := map[string]string{"NETRC": cmp.Or(os.Getenv("NETRC"), filepath.Join(os.Getenv("HOME"), ".netrc"))}
-	if err := json.Unmarshal(output, &settings); err != nil {
-		return err
-	}
-	for name, value := range settings {
-		if err := os.Setenv(name, value); err != nil {
-			return err
-		}
-	}
-	return nil
 }
 
 // Must fails the test at once on an error.
