@@ -48,7 +48,7 @@ func pages(t *testing.T) map[string]string {
 	paths, err := filepath.Glob("*.md")
 	kit.Must(t, err)
 	contents := map[string]string{}
-	for _, path := range append(paths, "../README.md") {
+	for _, path := range append(paths, "../README.md", "../CONTRIBUTING.md") {
 		contents[path] = kit.ReadFile(t, path)
 	}
 	return contents
@@ -58,6 +58,10 @@ func TestSnippetsCompile(t *testing.T) {
 	source := preamble
 	for path, page := range pages(t) {
 		for _, match := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatchIndex(page, -1) {
+			// A whole file is an example, which has a test of its own.
+			if strings.HasPrefix(page[match[2]:], "package ") {
+				continue
+			}
 			source += fmt.Sprintf("\nfunc _() {\n//line %s:%d\n%s}\n", path, 1+strings.Count(page[:match[2]], "\n"), page[match[2]:match[3]])
 		}
 	}
@@ -69,6 +73,10 @@ func TestSnippetsCompile(t *testing.T) {
 	kit.Go(t, "build", "-overlay", kit.WriteFile(t, filepath.Join(t.TempDir(), "overlay.json"), string(overlay)), "./snippets")
 }
 
+func TestTheFirstTestIsTheOneThatRuns(t *testing.T) {
+	kit.WantText(t, kit.ReadFile(t, "../README.md"), "```go\n"+kit.ReadFile(t, "../examples/quickstart/quickstart_test.go")+"```")
+}
+
 func TestLinksLeadSomewhere(t *testing.T) {
 	for path, page := range pages(t) {
 		for _, match := range regexp.MustCompile(`\]\(([^)#]*)(?:#([^)]*))?\)`).FindAllStringSubmatch(page, -1) {
@@ -78,7 +86,7 @@ func TestLinksLeadSomewhere(t *testing.T) {
 			}
 			if _, err := os.Stat(target); err != nil {
 				t.Errorf("%s: %v", path, err)
-			} else if heading := regexp.MustCompile(`(?im)^#+ ` + strings.ReplaceAll(match[2], "-", "[ -]") + "$"); match[2] != "" && !heading.MatchString(kit.ReadFile(t, target)) {
+			} else if heading := regexp.MustCompile(`(?im)^#+ ` + strings.ReplaceAll(match[2], "-", ",?[ -]") + "$"); match[2] != "" && !heading.MatchString(kit.ReadFile(t, target)) {
 				t.Errorf("%s: %s has no heading %q", path, target, match[2])
 			}
 		}
