@@ -1,5 +1,5 @@
 # Tools are pinned here, not in go.mod, whose requirements every user inherits.
-GOLANGCI_LINT ?= go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.13.2
+GOLANGCI_LINT ?= go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 
 TESTFLAGS ?=
 BENCH ?= .

@@ -77,11 +77,13 @@ func refusingWebhook(name string) ([]*admissionv1.ValidatingWebhookConfiguration
 		Rule:       admissionv1.Rule{APIGroups: []string{""}, APIVersions: []string{"v1"}, Resources: []string{"secrets"}},
 	}}
 	none, versions := ptr.To(admissionv1.SideEffectClassNone), []string{"v1"}
-	return []*admissionv1.ValidatingWebhookConfiguration{{ObjectMeta: kit.Meta("", name), Webhooks: []admissionv1.ValidatingWebhook{
-			{Name: "refuse.example.com", ClientConfig: service, Rules: rules, SideEffects: none, AdmissionReviewVersions: versions},
-		}}}, []*admissionv1.MutatingWebhookConfiguration{{ObjectMeta: kit.Meta("", name), Webhooks: []admissionv1.MutatingWebhook{
-			{Name: "refuse.example.com", ClientConfig: service, Rules: rules, SideEffects: none, AdmissionReviewVersions: versions},
-		}}}
+	validating := &admissionv1.ValidatingWebhookConfiguration{ObjectMeta: kit.Meta("", name), Webhooks: []admissionv1.ValidatingWebhook{
+		{Name: "refuse.example.com", ClientConfig: service, Rules: rules, SideEffects: none, AdmissionReviewVersions: versions},
+	}}
+	mutating := &admissionv1.MutatingWebhookConfiguration{ObjectMeta: kit.Meta("", name), Webhooks: []admissionv1.MutatingWebhook{
+		{Name: "refuse.example.com", ClientConfig: service, Rules: rules, SideEffects: none, AdmissionReviewVersions: versions},
+	}}
+	return []*admissionv1.ValidatingWebhookConfiguration{validating}, []*admissionv1.MutatingWebhookConfiguration{mutating}
 }
 
 func withWebhooks(name string) *kcmenv.Environment {
