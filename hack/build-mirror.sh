@@ -14,8 +14,8 @@ shift 2
 
 for platform; do
   step "Kubernetes $version for $platform"
-  # A store of its own keeps binaries from any other source out of the mirror.
-  built=$(KCM_SOURCES=build KCM_NODES=1 go run ./cmd/kcmenv use "$version" \
+  # --force keeps whatever is on this machine's disk out of the mirror.
+  built=$(KCM_SOURCES=build KCM_NODES=1 go run ./cmd/kcmenv use "$version" --force \
     --os "${platform%/*}" --arch "${platform#*/}" --bin-dir "$work" -p path)
   release=$(basename "$built")
   folder=$mirror/v${release%-*-*}/bin/$platform

@@ -103,7 +103,7 @@ step "the added specs, under ginkgo -p"
 go get -tool github.com/onsi/ginkgo/v2/ginkgo@"$(go list -m -f '{{.Version}}' github.com/onsi/ginkgo/v2)"
 go tool ginkgo -p --procs=2 ./internal/...
 
-step "the record beside a failing spec"
+step "the deletion log beside a failing spec"
 edit 's|Should(BeTrue())|Should(BeTrue())\n\tEventually(func() bool { return false }, "200ms").Should(BeTrue())|' internal/controller/cascade_test.go
 if go test -count=1 ./internal/controller >"$work/output"; then fail "the spoiled spec passed"; fi
 grep 'garbage collector: deleted' "$work/output" || fail "the deletion is not shown"

@@ -234,7 +234,7 @@ func TestExplainsAdmissionThatRefusesOnlyTheCollector(t *testing.T) {
 	c.Remove(owner)
 	wantStuck(t, env, child, "/child: deleting it fails: admission webhook", "no robots")
 	if lines := logged.Lines(ns + "/child"); len(lines) > 0 {
-		t.Errorf("a dry run is in the record: %v", lines)
+		t.Errorf("a dry run is in the deletion log: %v", lines)
 	}
 	remove()
 }

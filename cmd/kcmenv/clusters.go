@@ -108,7 +108,7 @@ func (f *clusterFlags) with(cmd *cobra.Command, use func(clusters) error) (err e
 	}
 	defer func() { err = errors.Join(err, guard.Close()) }()
 
-	fmt.Fprintf(stderr, "kcmenv: starting %s\n", strings.Join(f.names, ", "))
+	fmt.Fprintf(stderr, "kcmenv: starting the cluster %s\n", strings.Join(f.names, " and the cluster "))
 	if err := f.start(cmd, fleet, filepath.Join(guard.Dir(), "logs")); err != nil {
 		return err
 	}
@@ -146,7 +146,7 @@ func (f *clusterFlags) start(cmd *cobra.Command, fleet kcmenv.Fleet, scratch str
 		if len(fleet) > 1 {
 			out = named{name: name, out: out}
 		}
-		// Under run, the record would drown the command's own output.
+		// Under run, the deletion log would drown the command's own output.
 		extras.Logger = logging.Lines(out, cmd.Name() == "up")
 		access.SetExtras(env, extras)
 	}

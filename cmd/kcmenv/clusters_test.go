@@ -46,7 +46,7 @@ func TestRun(t *testing.T) {
 	kit.WantText(t, kit.ReadFile(t, filepath.Join(dir, "logs", "hub", "actions.log")), "FastNamespaceDeletion: namespaces piped")
 	kit.WantText(t, c.stderr.String(), "left cluster east\nWhat is stuck:\n  Pod default/stuck: finalizer")
 	if strings.Contains(c.stderr.String(), "piped") {
-		t.Errorf("the record is mixed into the command's output:\n%s", &c.stderr)
+		t.Errorf("the deletion log is mixed into the command's output:\n%s", &c.stderr)
 	}
 	kit.WantText(t, kit.ReadFile(t, users), "the user's own")
 	kit.Must(t, kit.Leftovers(t, tmp))

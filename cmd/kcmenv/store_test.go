@@ -188,6 +188,28 @@ func TestHomeThatIsReadOnlyOrUnset(t *testing.T) {
 	}
 }
 
+// An image's build, or one sudo, leaves a store that the user can only read.
+func TestDefaultStoreThatIsReadOnly(t *testing.T) {
+	t.Parallel()
+	_, _, env := mirrored(t, "1.34.0", "1.34.1")
+	home := t.TempDir()
+	call := func(args ...string) *call { return asOrdinaryUser(t, home, append(env, "KCM_BIN_DIR="), args...) }
+	warm := call("use", "1.34.0", "-p", "path").succeeds()
+	root := filepath.Dir(filepath.Dir(warm))
+	chmod := func(mode string) { newCall(t, "chmod", nil, "-R", mode, root).succeeds() }
+	chmod("a-w")
+	defer chmod("u+w")
+	if got := call("use", "1.34.0", "-p", "path").succeeds(); got != warm {
+		t.Errorf("got %s, want %s", got, warm)
+	}
+	other := call("use", "1.34.1", "-p", "path")
+	dir := other.succeeds()
+	kit.WantText(t, other.stderr.String(), root, "permission denied")
+	if status := call("cleanup").status(); status == 0 || len(kit.Entries(t, dir)) > 0 {
+		t.Errorf("got status %d, want a failure for the read-only store, and %s removed", status, dir)
+	}
+}
+
 func TestUseWithNoVersionAndNoNetwork(t *testing.T) {
 	t.Parallel()
 	_, store, env := mirrored(t, "1.34.1", "1.35.0")

@@ -85,10 +85,14 @@ func buildNotice(release Release, withKubernetes bool) string {
 	if !withKubernetes {
 		return fmt.Sprintf("compiling etcd for %s, which takes a minute or two", release.Platform)
 	}
-	return fmt.Sprintf(`compiling Kubernetes %s for %s from source.
+	notice := fmt.Sprintf(`compiling Kubernetes %s for %s from source.
   This can take over ten minutes, but the result is kept for later runs.
   To avoid it, remove build from KCM_SOURCES, and name a mirror in
   KCM_RELEASE_URL or store your own binaries with "kcmenv sideload".`, release.Version, release.Platform)
+	if _, inConda := condaSubdirs[release.Platform]; inConda && release.Platform == Host() {
+		notice += "\n  With micromamba, KCM_SOURCES=conda,release picks a version that is prebuilt."
+	}
+	return notice
 }
 
 func (s buildSource) build(ctx context.Context, job job, name, pkg string, module *throwaway) error {
@@ -132,7 +136,7 @@ func newThrowaway(ctx context.Context, path, version string) (*throwaway, error)
 	if err != nil {
 		return nil, err
 	}
-	return &throwaway{required: module, goMod: fmt.Sprintf("module throwaway\n\ngo %s\n\nrequire %s %s\n", module.Go, path, version)}, nil
+	return &throwaway{required: module, goMod: fmt.Sprintf("%s\nrequire %s %s\n", emptyGoMod(module.Go), path, version)}, nil
 }
 
 // newKubernetesThrowaway points each module that Kubernetes keeps in its own

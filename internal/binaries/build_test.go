@@ -8,6 +8,7 @@ import (
 	goversion "go/version"
 	"maps"
 	"net/http"
+	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -73,7 +74,7 @@ func TestBuildStampsTheVersionAndSaysWhyItIsNeeded(t *testing.T) {
 	if !found || strings.Count(why, "index.yaml") != 1 || strings.Count(notice, "ten minutes") != 1 {
 		t.Errorf("want each reason once, and then one notice, in:\n%s", &r.status)
 	}
-	kit.WantText(t, why, `trying the source "build", because:`, "release: "+r.IndexURL+": status 404")
+	kit.WantText(t, why, "cannot fetch from release: "+r.IndexURL+": status 404")
 	kit.WantText(t, notice, "KCM_SOURCES", "building kube-controller-manager v1.35.2\n")
 	for line := range strings.Lines(notice) {
 		if len(line) > 80 {
@@ -102,15 +103,26 @@ func TestBuildCompilesForAnotherPlatform(t *testing.T) {
 
 func TestAGoThatIsTooOldFailsBeforeAnyBuild(t *testing.T) {
 	for version, module := range map[string]string{"v1.35.2": kubernetesModule, etcdVersion: etcdModule} {
-		r := newRig(t)
-		fakeModules(t, map[string]string{version: futureGo})
-		t.Setenv("KCM_SOURCES", "build")
-		_, err := r.use("1.35")
-		kit.WantError(t, err, "is too old: "+module, futureGo, "GOTOOLCHAIN")
-		if said := r.status.String(); said != "" {
-			t.Errorf("got %q before the error", said)
+		// With auto, Go asks the module proxy for a toolchain, which this one does not have.
+		for toolchain, advice := range map[string]string{"local": "set GOTOOLCHAIN=auto", "auto": "cannot switch by itself"} {
+			r := newRig(t)
+			fakeModules(t, map[string]string{version: futureGo})
+			kit.Setenv(t, "KCM_SOURCES=build", "GOTOOLCHAIN="+toolchain)
+			_, err := r.use("1.35")
+			kit.WantError(t, err, "is too old: "+module, futureGo, advice)
+			if said := r.status.String(); said != "" {
+				t.Errorf("got %q before the error", said)
+			}
 		}
 	}
+}
+
+func TestAGoThatCanSwitchIsNotTooOld(t *testing.T) {
+	fakeModules(t, map[string]string{"v1.35.2": futureGo})
+	toolchain := kit.WriteFile(t, filepath.Join(t.TempDir(), "go"+futureGo), "#!/bin/sh\n")
+	kit.Setenv(t, "GOTOOLCHAIN=path", "PATH="+filepath.Dir(toolchain)+string(os.PathListSeparator)+os.Getenv("PATH"))
+	_, err := buildableModule(t.Context(), kubernetesModule, "v1.35.2")
+	kit.Must(t, err)
 }
 
 func TestWithNoVersionNamedOneIsChosenThatThisGoCanBuild(t *testing.T) {

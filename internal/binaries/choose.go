@@ -36,6 +36,7 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string)
 	case len(offered) > 0:
 		return selector.filter(append(offered, local...))[0], nil
 	case canSettle:
+		f.tell(failed)
 		f.Status.Say(fmt.Sprintf("using %s, which is installed, because the newest version could not be looked up", local[0]))
 		return local[0], nil
 	}
@@ -49,7 +50,7 @@ func (f *Fetcher) firstOffer(ctx context.Context, selector Selector, canSettle b
 		if _, isBuild := src.(buildSource); isBuild && canSettle && len(failed.reasons) > 0 {
 			continue
 		}
-		f.sayWhy(trying(src), failed)
+		f.tell(failed)
 		offered, err := f.offered(ctx, src, selector)
 		if err == nil {
 			return offered, failed, nil
@@ -57,9 +58,6 @@ func (f *Fetcher) firstOffer(ctx context.Context, selector Selector, canSettle b
 		if fatal := failed.add(ctx, src, err); fatal != nil {
 			return nil, failed, fatal
 		}
-	}
-	if canSettle {
-		f.sayWhy("trying the store", failed)
 	}
 	return nil, failed, nil
 }

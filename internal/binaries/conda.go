@@ -18,6 +18,8 @@ const (
 	condaClient = "kubernetes-client"
 )
 
+var errCondaEtcd = errors.New("its etcd is too old to use, so etcd has to come from release or build")
+
 // condaSubdirs has conda's names for the platforms that conda-forge builds kubernetes-server for.
 var condaSubdirs = map[Platform]string{
 	{OS: "linux", Arch: "amd64"}:  "linux-64",
@@ -84,7 +86,7 @@ func (s *condaSource) fetch(ctx context.Context, job job, names []string) error 
 	}
 	var noEtcd error
 	if slices.Contains(names, Etcd) {
-		noEtcd = errors.New("its etcd is too old to use, so etcd has to come from release or build")
+		noEtcd = errCondaEtcd
 		names = slices.DeleteFunc(slices.Clone(names), func(name string) bool { return name == Etcd })
 	}
 	if len(names) == 0 {

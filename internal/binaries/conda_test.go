@@ -63,3 +63,13 @@ func TestCondaServesAppleSiliconButNoOtherMachine(t *testing.T) {
 		kit.WantText(t, kit.ReadFile(t, set.Path(ControllerManager)), "v1.34.3")
 	}
 }
+
+func TestEtcdComesFromAnArchiveOnceCondaHasTheRest(t *testing.T) {
+	r := newRig(t, "1.34.1")
+	fakeConda(t, "1.34.3")
+	t.Setenv("KCM_SOURCES", "release,conda")
+	kit.WantText(t, kit.ReadFile(t, r.mustUse("1.34.3").Path(Etcd)), "for 1.34.1")
+	if said := r.status.Lines("cannot fetch from conda"); len(said) > 0 {
+		t.Errorf("conda did its part, but got %q", said)
+	}
+}

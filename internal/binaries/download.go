@@ -80,18 +80,22 @@ func (e statusError) Error() string {
 	return fmt.Sprintf("status %d %s", e.code, http.StatusText(e.code))
 }
 
+func hasStatus(err error, code int) bool {
+	var status statusError
+	return errors.As(err, &status) && status.code == code
+}
+
 // isAbsent allows for hosts that answer 403 for a file that they do not have.
 func isAbsent(err error) bool {
-	var status statusError
-	return errors.As(err, &status) && (status.code == http.StatusNotFound || status.code == http.StatusForbidden)
+	return hasStatus(err, http.StatusNotFound) || hasStatus(err, http.StatusForbidden)
 }
 
 type downloader struct {
 	limits limits
 	status Status
 	client *http.Client
-	// silent has the hosts that never answered, so that each costs one series of
-	// time-outs, and not one for each of its files.
+	// silent has the hosts that left every attempt at a file unanswered. They are not
+	// asked again, or each of their files would cost the same long wait.
 	silent map[string]error
 }
 

@@ -43,17 +43,16 @@ func isFinal(err error) bool {
 	return errors.Is(err, errChecksum) || errors.Is(err, errNoExec) || isFull(err)
 }
 
-// sayWhy tells the user what happens next, and the failures that have led to it.
-// It leaves out those that it has told before, and says nothing if none is new.
-func (f *Fetcher) sayWhy(next string, failed failures) {
-	untold := slices.DeleteFunc(slices.Clone(failed.reasons), func(reason string) bool { return slices.Contains(f.told, reason) })
-	if len(untold) > 0 {
-		f.told = append(f.told, untold...)
-		f.Status.Say(next + ", because:\n  " + strings.Join(untold, "\n  "))
+// tell gives the user the reasons that they have not had yet, before something else is tried.
+func (f *Fetcher) tell(failed failures) {
+	for _, reason := range failed.reasons {
+		// conda never has etcd, so that is worth saying only if no other source has it either.
+		if !slices.Contains(f.told, reason) && !strings.HasSuffix(reason, errCondaEtcd.Error()) {
+			f.told = append(f.told, reason)
+			f.Status.Say("cannot fetch from " + reason)
+		}
 	}
 }
-
-func trying(src source) string { return fmt.Sprintf("trying the source %q", src.name()) }
 
 // A noSourceError says that every source has failed.
 type noSourceError struct {

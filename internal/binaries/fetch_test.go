@@ -370,8 +370,8 @@ func TestEverySourceGivesItsReason(t *testing.T) {
 	f := r.fetcher()
 	f.Platform = Platform{OS: "darwin", Arch: "riscv64"}
 	_, err = f.Use(t.Context(), selector(t, "1.34.1"))
-	kit.WantError(t, err, "no official kube-controller-manager for darwin/riscv64")
-	if strings.Contains(err.Error(), "404") {
+	kit.WantError(t, err, "no official kube-controller-manager for darwin/riscv64", r.URL+"/v1.34.1/bin/darwin/riscv64/")
+	if strings.Contains(err.Error(), "status 404") {
 		t.Errorf("a bare 404 is shown: %v", err)
 	}
 }

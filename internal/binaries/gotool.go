@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	goversion "go/version"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -57,10 +58,16 @@ type goModule struct {
 type oldGoError struct {
 	have   string
 	module goModule
+	// switching is why Go failed to get a newer toolchain, if it was allowed to try.
+	switching error
 }
 
 func (e oldGoError) Error() string {
-	return fmt.Sprintf("%s is too old: %s %s needs Go %s; upgrade Go, or set GOTOOLCHAIN=auto", e.have, e.module.path, e.module.version, e.module.Go)
+	need := fmt.Sprintf("%s is too old: %s %s needs Go %s", e.have, e.module.path, e.module.version, e.module.Go)
+	if e.switching != nil {
+		return fmt.Sprintf("%s; upgrade Go, since it cannot switch by itself: %v", need, e.switching)
+	}
+	return need + "; upgrade Go, or set GOTOOLCHAIN=auto"
 }
 
 // buildableModule looks a module up, and fails if it needs a newer Go than the go on PATH is or may switch to.
@@ -80,9 +87,35 @@ func buildableModule(ctx context.Context, path, version string) (goModule, error
 	}
 	// A Go with experiments turned on lists them after its version.
 	have, _, _ := strings.Cut(local.GoVersion, " ")
-	switches := strings.Contains(local.GoToolchain, "auto") || strings.Contains(local.GoToolchain, "path")
-	if !switches && goversion.IsValid(have) && goversion.Compare(have, "go"+module.Go) < 0 {
-		return module, oldGoError{have: have, module: module}
+	if !goversion.IsValid(have) || goversion.Compare(have, "go"+module.Go) >= 0 {
+		return module, nil
 	}
-	return module, nil
+	tooOld := oldGoError{have: have, module: module}
+	if strings.Contains(local.GoToolchain, "auto") || strings.Contains(local.GoToolchain, "path") {
+		if tooOld.switching = switchGo(ctx, module.Go); tooOld.switching == nil {
+			return module, nil
+		}
+	}
+	return module, tooOld
+}
+
+func emptyGoMod(goVersion string) string { return "module throwaway\n\ngo " + goVersion + "\n" }
+
+// switchGo has Go get the toolchain for a module that needs goVersion. A proxy may not serve it.
+func switchGo(ctx context.Context, goVersion string) error {
+	tool, err := goTool()
+	if err != nil {
+		return err
+	}
+	dir, err := os.MkdirTemp("", "kcmenv-go-")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	if err := os.WriteFile(filepath.Join(dir, "go.mod"), []byte(emptyGoMod(goVersion)), 0o644); err != nil {
+		return err
+	}
+	// This is a large download, so it has no time limit.
+	_, err = runTool(ctx, dir, goEnv(), tool, "list", "-m")
+	return err
 }

@@ -57,7 +57,7 @@ func (f *Fetcher) useChosen(ctx context.Context, selector Selector, v Version, n
 	for _, other := range selector.filter(f.versionsOf(releasesIn(f.Store.shelves(), names))) {
 		release := Release{Version: other, Platform: f.Platform}
 		if dir, found := f.Store.find(ctx, release, names); found && !f.Force && supported(other) == nil {
-			f.sayWhy("trying the store", noSource.failures)
+			f.tell(noSource.failures)
 			reason, _, _ := strings.Cut(err.Error(), "\n")
 			f.Status.Say(fmt.Sprintf("using %s, which is installed, because %s cannot be completed:\n  %s", other, v, strings.TrimRight(reason, ":,")))
 			return Set{Release: release, Dir: dir}, nil
@@ -66,7 +66,8 @@ func (f *Fetcher) useChosen(ctx context.Context, selector Selector, v Version, n
 	if noSource.goTooOld {
 		offered, _, _ := f.firstOffer(ctx, selector, false) // If this fails, err has the better explanation.
 		if older, found := newestBuildable(ctx, offered); found && older != v {
-			f.sayWhy(fmt.Sprintf("using %s, the newest version that this Go can build", older), noSource.failures)
+			f.tell(noSource.failures)
+			f.Status.Say(fmt.Sprintf("using %s, the newest version that this Go can build", older))
 			return f.install(ctx, Release{Version: older, Platform: f.Platform}, names, offline)
 		}
 	}
@@ -129,7 +130,10 @@ func (f *Fetcher) complete(ctx context.Context, job job, names []string, offline
 			return writeError(err)
 		}
 	}
-	var failed failures
+	var (
+		failed   failures
+		withEtcd source
+	)
 	for _, src := range f.sources() {
 		missing := job.missing(names)
 		if len(missing) == 0 {
@@ -137,8 +141,16 @@ func (f *Fetcher) complete(ctx context.Context, job job, names []string, offline
 		} else if offline {
 			return lacking(job.release, missing)
 		}
-		f.sayWhy(trying(src), failed)
-		if fatal := failed.add(ctx, src, job.takeFrom(ctx, src, missing)); fatal != nil {
+		f.tell(failed)
+		err := job.takeFrom(ctx, src, missing)
+		if errors.As(err, &postponedError{}) {
+			withEtcd = src
+		}
+		fatal := failed.add(ctx, src, err)
+		if onlyEtcd := []string{Etcd}; fatal == nil && withEtcd != nil && slices.Equal(job.missing(names), onlyEtcd) {
+			fatal, withEtcd = failed.add(ctx, withEtcd, job.takeFrom(ctx, withEtcd, onlyEtcd)), nil
+		}
+		if fatal != nil {
 			return fatal
 		}
 	}

@@ -1,6 +1,7 @@
 package binaries
 
 import (
+	"cmp"
 	"context"
 	"path/filepath"
 	"slices"
@@ -24,7 +25,7 @@ func (f *Fetcher) Available(ctx context.Context, selector Selector) ([]Release, 
 		if _, isBuild := src.(buildSource); isBuild && answered {
 			continue
 		}
-		f.sayWhy(trying(src), failed)
+		f.tell(failed)
 		releases, err := src.offers(ctx, f.Platform)
 		if fatal := failed.add(ctx, src, err); fatal != nil {
 			return nil, fatal
@@ -41,23 +42,23 @@ func (f *Fetcher) Available(ctx context.Context, selector Selector) ([]Release, 
 }
 
 // Remove deletes the store's matching folders, complete or not, and lists them.
+// A folder that cannot be removed does not stop the removal of the others.
 func (f *Fetcher) Remove(ctx context.Context, selector Selector) (removed []Release, _ error) {
+	failure := f.Store.unusable()
 	for _, store := range f.Store.places() {
 		store.sweep("")
 		for _, release := range f.stored(selector, releasesIn(store.shelves(), nil)) {
 			tx, err := store.begin(ctx, release, f.Status)
-			if err != nil {
-				return removed, err
+			if err == nil {
+				err = tx.remove(release)
+				tx.end()
 			}
-			err = tx.remove(release)
-			tx.end()
-			if err != nil {
-				return removed, err
+			if failure = cmp.Or(failure, err); err == nil {
+				removed = append(removed, release)
 			}
-			removed = append(removed, release)
 		}
 	}
-	return sortReleases(removed), f.Store.unusable()
+	return sortReleases(removed), failure
 }
 
 // stored filters the store's releases. A range matches pre-releases too, so that list and cleanup miss none.

@@ -37,7 +37,7 @@ func (f *Fetcher) fetchMatching(ctx context.Context, name string, server Version
 		return job.commit()
 	}
 	for _, src := range f.sources() {
-		f.sayWhy(trying(src), failed)
+		f.tell(failed)
 		if set, err := try(src, server); set.Dir != "" || err != nil {
 			return set, err
 		}

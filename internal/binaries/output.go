@@ -64,6 +64,11 @@ func Output(ctx context.Context, path string, args ...string) (string, error) {
 func toolOutput(ctx context.Context, dir string, env []string, tool string, args ...string) ([]byte, error) {
 	ctx, cancel := context.WithTimeout(ctx, listTimeout)
 	defer cancel()
+	return runTool(ctx, dir, env, tool, args...)
+}
+
+// runTool is toolOutput without its time limit.
+func runTool(ctx context.Context, dir string, env []string, tool string, args ...string) ([]byte, error) {
 	cmd := exec.CommandContext(ctx, tool, args...)
 	cmd.Dir = dir
 	cmd.Env = append(cmd.Environ(), env...)

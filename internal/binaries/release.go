@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"io"
 	"maps"
+	"net/http"
 	"net/url"
 	"os"
 	"path"
@@ -70,13 +71,16 @@ func (s *releaseSource) fetch(ctx context.Context, job job, names []string) erro
 	if archive == job.release || archive == (Release{}) || !slices.Contains(names, Etcd) || isFinal(errors.Join(errs...)) {
 		return errors.Join(errs...)
 	}
-	// A mistyped version must fail quickly, and not after a large download.
 	if asked > 0 && absent == asked {
-		return errors.Join(append(errs, s.unlisted(job.release))...)
+		return errors.Join(append(errs, postponedError{s.unlisted(job.release)})...)
 	}
 	s.downloader.status.Say(fmt.Sprintf("envtest has no archive of %s, so etcd comes from that of %s", job.release.Version, archive.Version))
 	return errors.Join(append(errs, s.fetchArchive(ctx, job, archive, []string{Etcd}))...)
 }
+
+// A postponedError says that a source has etcd, but gives it only once the other binaries have
+// been found. The version may be mistyped, and must then fail without a large download.
+type postponedError struct{ error }
 
 // nearestArchive returns the release itself if the index lists it, and otherwise the closest one that it does.
 func (s *releaseSource) nearestArchive(ctx context.Context, release Release) (Release, error) {
@@ -172,8 +176,9 @@ func (s *releaseSource) fetchBare(ctx context.Context, job job, name string) err
 	if err == nil {
 		err = s.save(ctx, folder.JoinPath(file), job.path(name), algorithm, sum)
 	}
-	if !official && isAbsent(err) {
-		return unofficialError{name, platform}
+	// A bare 404 would suggest that the file is usually there.
+	if !official && hasStatus(err, http.StatusNotFound) {
+		return fmt.Errorf("the mirror lacks %s, and %w", redact(folder.JoinPath(file)), unofficialError{name, platform})
 	}
 	return err
 }
@@ -193,7 +198,7 @@ type unofficialError struct {
 }
 
 func (e unofficialError) Error() string {
-	return fmt.Sprintf("there is no official %s for %s, so it has to come from conda, build or a mirror", e.name, e.platform)
+	return fmt.Sprintf("there is no official %s for %s; conda or build can provide it", e.name, e.platform)
 }
 
 func (s *releaseSource) read(ctx context.Context, location *url.URL, limit int64) ([]byte, error) {

@@ -4,8 +4,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"strings"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -38,7 +36,7 @@ func TestEveryBinaryOfSuchAPatchIsVerified(t *testing.T) {
 func TestAVersionThatDoesNotExistDownloadsNothing(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	_, err := r.use("1.34.99")
-	kit.WantError(t, err, "lists no archive of 1.34.99", "kube-apiserver.sha256: status 404")
+	kit.WantError(t, err, "lists no archive of 1.34.99", "/v1.34.99/bin/"+Host().String()+"/kube-apiserver")
 	if got := r.Requests(".tar.gz"); got > 0 {
 		t.Errorf("downloaded %d archives", got)
 	}
@@ -83,29 +81,20 @@ func TestTimeoutsAreRetried(t *testing.T) {
 
 func TestASilentHostIsTriedThreeTimesInAll(t *testing.T) {
 	r := newRig(t)
+	// The kernel completes each connection, and nothing ever answers on it.
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	kit.Must(t, err)
 	defer listener.Close()
-	var accepted atomic.Int64
-	go func() {
-		for {
-			conn, err := listener.Accept()
-			if err != nil {
-				return
-			}
-			defer conn.Close()
-			accepted.Add(1)
-		}
-	}()
 	host := "https://" + listener.Addr().String()
 	kit.Setenv(t, "KCM_INDEX_URL="+host+"/index.yaml", "KCM_RELEASE_URL="+host)
-	f := r.fetcher()
-	f.limits.connect = 500 * time.Millisecond
-	_, err = f.Use(t.Context(), selector(t, "1.34.1"))
-	kit.WantError(t, err, "TLS handshake timeout")
-	kit.Eventually(t, func() error { return kit.Unless(accepted.Load() >= 3, "got %d connections", accepted.Load()) })
-	if got := strings.Count(r.status.String(), "trying again"); got != 2 {
-		t.Errorf("tried again %d times, want twice for all four files together", got)
+	for want, connect := range map[string]time.Duration{"TLS handshake timeout": 500 * time.Millisecond, "i/o timeout": time.Nanosecond} {
+		before, f := len(r.status.Lines("trying again")), r.fetcher()
+		f.limits.connect = connect
+		_, err = f.Use(t.Context(), selector(t, "1.34.1"))
+		kit.WantError(t, err, want)
+		if got := len(r.status.Lines("trying again")) - before; got != 2 {
+			t.Errorf("after a %s, tried again %d times, want twice for all four files together", want, got)
+		}
 	}
 }
 

@@ -69,7 +69,7 @@ func (s Store) beginHere(ctx context.Context, release Release, status Status) (*
 	s.sweep(key)
 	guard, err := process.NewGuard(s.staging(), key+"_")
 	if err != nil {
-		return nil, errors.Join(writeError(err), lock.Close())
+		return nil, writeError(errors.Join(err, lock.Close()))
 	}
 	return &transaction{store: s, lock: lock, guard: guard}, nil
 }
