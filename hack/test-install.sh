@@ -34,13 +34,14 @@ try_install() {
   ./kcmenv run -- sh -ec 'kubectl create namespace shop; kubectl delete namespace shop --timeout=1m'
 }
 
-# What a kubebuilder project's Dockerfile does, on the files that it copies.
+# Does what a kubebuilder project's Dockerfile does, where the clone cannot be seen.
+# The argument is the command of its step that downloads the modules.
 docker_build() {
-  local context
+  local context status=0
   context=$(mktemp -d "$work/context.XXXXXX")
-  cp go.mod go.sum ./*.go "$context"
   mv "$work/checkout" "$work/hidden"
-  (cd "$context" && go mod download && go build .) && status=0 || status=$?
+  cp go.mod go.sum "$context"
+  (cd "$context" && sh -c "$1" && cp "$OLDPWD"/{go.mod,go.sum,*.go} . && go build .) || status=$?
   mv "$work/hidden" "$work/checkout"
   return "$status"
 }
@@ -49,15 +50,8 @@ step "from a clone"
 git clone -q . "$work/checkout"
 (
   try_install clone "$work/checkout"
-  if docker_build; then fail "the README says that a replace line breaks docker-build, but it does not"; fi
-
-  step "from a clone, in a workspace"
-  go mod edit -dropreplace "$module" -droprequire "$module"
-  go work init . "$work/checkout"
-  go test -count=1 .
-  docker_build
-  GOWORK=off go mod tidy -e
-  docker_build
+  if docker_build "go mod download"; then fail "the README says that a replace line breaks docker-build, but it does not"; fi
+  docker_build "$(sed -n 's/^+RUN //p' "$root/README.md")"
 )
 
 step "from a git URL"
