@@ -20,8 +20,9 @@ serve_module() {
   version=v0.0.0-$(TZ=UTC git -C "$root" log -1 --abbrev=12 --date=format-local:%Y%m%d%H%M%S --format=%cd-%h)
   local dir=$work/proxy/$module/@v
   mkdir -p "$dir"
-  # A module zip has no entries for folders.
+  # A module zip has no nested modules, and no entries for folders.
   git -C "$root" archive --prefix="$module@$version/" HEAD | tar -x -C "$work"
+  git -C "$root" ls-files '*/go.mod' | while read -r nested; do rm -r "$work/$module@$version/$(dirname "$nested")"; done
   (cd "$work" && zip -qrD "$dir/$version.zip" "$module@$version")
   cp "$work/$module@$version/go.mod" "$dir/$version.mod"
   echo "{\"Version\": \"$version\"}" >"$dir/$version.info"
