@@ -94,9 +94,8 @@ func TestWhy(t *testing.T) {
 
 	// Another user has the kubeconfig, and still finds no host.
 	dir := t.TempDir()
-	other := newCall(t, kit.WriteFile(t, filepath.Join(dir, "kcmenv"), kit.ReadFile(t, self(t))),
-		[]string{"HOME=" + dir, "KUBECONFIG=" + kit.WriteFile(t, filepath.Join(dir, "kubeconfig"), kit.ReadFile(t, host.kubeconfig))}, "reset")
-	if kit.AsOrdinaryUser(t, other.Cmd, dir); other.SysProcAttr != nil {
+	kubeconfig := kit.WriteFile(t, filepath.Join(dir, "kubeconfig"), kit.ReadFile(t, host.kubeconfig))
+	if other := asOrdinaryUser(t, dir, []string{"KUBECONFIG=" + kubeconfig}, "reset"); other.SysProcAttr != nil {
 		other.fails("refusing to reset")
 	}
 	sockets := socket.Find(attach.Port(host.config))
