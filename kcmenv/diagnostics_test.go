@@ -40,6 +40,21 @@ func TestAnUnwritableArtifactsFolderOnlyWarns(t *testing.T) {
 	logged.AwaitLine(t, "the logs were not exported", blocked)
 }
 
+// startRecorded uses a running cluster as an existing one, and records each request that kcmenv makes.
+func startRecorded(t *testing.T, cluster *rest.Config) (*kcmenv.Environment, *kit.Buffer) {
+	t.Helper()
+	requests, config := &kit.Buffer{}, rest.CopyConfig(cluster)
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return kube.RoundTripperFunc(func(r *http.Request) (*http.Response, error) {
+			fmt.Fprintln(requests, r.Method, r.URL.Path+"?"+r.URL.RawQuery)
+			return next.RoundTrip(r)
+		})
+	})
+	env := &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: config}
+	start(t, env)
+	return env, requests
+}
+
 func TestExportFromAnExistingClusterKeepsToWhatWasAskedAbout(t *testing.T) {
 	c, artifacts := stock.client(t), t.TempDir()
 	t.Setenv("ARTIFACTS", artifacts)
@@ -52,16 +67,7 @@ func TestExportFromAnExistingClusterKeepsToWhatWasAskedAbout(t *testing.T) {
 		defer c.Release(object)
 	}
 
-	var requests kit.Buffer
-	config := rest.CopyConfig(stock.env.Config)
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
-		return kube.RoundTripperFunc(func(r *http.Request) (*http.Response, error) {
-			fmt.Fprintln(&requests, r.Method, r.URL.RequestURI())
-			return next.RoundTrip(r)
-		})
-	})
-	env := &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: config}
-	start(t, env)
+	env, requests := startRecorded(t, stock.env.Config)
 	wantStuck(t, env, ours, "shared-owner still exists, and is terminating")
 	wantStuck(t, env, stuck, kit.Finalizer)
 	// Explaining a CRD lists its own kind, and no other.
@@ -79,7 +85,7 @@ func TestExportFromAnExistingClusterKeepsToWhatWasAskedAbout(t *testing.T) {
 	}
 	probes := requests.Lines("dryRun")
 	if len(probes) == 0 || len(probes) != len(requests.Lines("dryRun", "/ours-stuck?"))+len(requests.Lines("dryRun", "/"+crd.GetName()+"?")) || len(requests.Lines("secrets")) > 0 {
-		t.Errorf("want dry runs of the object that was named, no others, and no Secrets, but got:\n%s", &requests)
+		t.Errorf("want dry runs of the object that was named, no others, and no Secrets, but got:\n%s", requests)
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
+	rbacv1 "k8s.io/api/rbac/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -22,14 +23,31 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-// wantStuck checks that WaitForDeletion explains an object with all of causes, the first time that it is asked.
+// wantStuck checks that WaitForDeletion explains an object with all of causes.
 func wantStuck(t *testing.T, env *kcmenv.Environment, object client.Object, causes ...string) {
 	t.Helper()
-	err := env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), object)
-	if !errors.Is(err, context.DeadlineExceeded) {
-		t.Fatalf("got %v, want a time-out", err)
+	wantExplanation(t, env, object, func(explanation string) error { return kit.Lacks(explanation, causes...) })
+}
+
+// wantExplanation checks WaitForDeletion's first explanation of an object. It asks again only
+// if that explanation says that its own time ran out, which can happen on a busy machine.
+func wantExplanation(t *testing.T, env *kcmenv.Environment, object client.Object, check func(explanation string) error) {
+	t.Helper()
+	var wrong error
+	kit.Eventually(t, func() error {
+		err := env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), object)
+		if !errors.Is(err, context.DeadlineExceeded) {
+			t.Fatalf("got %v, want a time-out", err)
+		}
+		explanation := err.Error()
+		if wrong = check(explanation); strings.Contains(explanation, "too slow") || strings.Contains(explanation, context.DeadlineExceeded.Error()) {
+			return wrong
+		}
+		return nil
+	})
+	if wrong != nil {
+		t.Error(wrong)
 	}
-	kit.WantText(t, err.Error(), causes...)
 }
 
 func TestWaitForDeletionTakesAnyFormOfObject(t *testing.T) {
@@ -120,20 +138,26 @@ func TestExplainsDependents(t *testing.T) {
 	c.Release(second)
 }
 
+// addChain creates objects named link-0, link-1 and so on, each owned by the one before.
+func addChain(c kit.Client, length int, object func(name string) client.Object) []client.Object {
+	chain := []client.Object{c.Add(object("link-0"))}
+	for i := 1; i < length; i++ {
+		chain = append(chain, c.Add(object(fmt.Sprint("link-", i)), chain[i-1]))
+	}
+	return chain
+}
+
 func TestALongChainEndsAtItsCause(t *testing.T) {
 	env, c, ns := stock.use(t)
-	chain := []client.Object{c.Add(kit.ConfigMap(ns, "link-0"))}
-	for i := range 39 {
-		chain = append(chain, c.Add(kit.ConfigMap(ns, fmt.Sprint("link-", i+1)), chain[i]))
-	}
+	chain := addChain(c, 40, func(name string) client.Object { return kit.ConfigMap(ns, name) })
 	last := c.Add(kit.Held(kit.ConfigMap(ns, "last")), chain[39])
 	wantLines := func(object client.Object, end string) {
 		t.Helper()
-		lines := strings.Split(env.WaitForDeletion(kit.Within(t, 100*time.Millisecond), object).Error(), "\n")
-		// Of the 40 links, two are shown at each end.
-		if len(lines) != 7 || lines[3] != "  and so on, through 36 more objects" || !strings.Contains(lines[6], end) {
-			t.Errorf("got:\n%s", strings.Join(lines, "\n"))
-		}
+		wantExplanation(t, env, object, func(explanation string) error {
+			lines := strings.Split(explanation, "\n")
+			// Of the 40 links, two are shown at each end.
+			return kit.Unless(len(lines) == 7 && lines[3] == "  and so on, through 36 more objects" && strings.Contains(lines[6], end), "got:\n%s", explanation)
+		})
 	}
 	wantLines(last, "/link-0: nobody has deleted it")
 	c.Cascade(ns)
@@ -141,6 +165,22 @@ func TestALongChainEndsAtItsCause(t *testing.T) {
 	c.AwaitTerminating(last)
 	wantLines(chain[0], `/last: finalizer "example.com/cleanup" remains`)
 	c.Release(last)
+}
+
+func TestALongChainIsNotReadLinkByLink(t *testing.T) {
+	_, c, ns := stock.use(t)
+	for resource, object := range map[string]func(name string) client.Object{
+		"configmaps":   func(name string) client.Object { return kit.ConfigMap(ns, name) },
+		"clusterroles": func(name string) client.Object { return &rbacv1.ClusterRole{ObjectMeta: kit.Meta("", ns+name)} },
+	} {
+		chain := addChain(c, 20, object)
+		env, requests := startRecorded(t, stock.env.Config)
+		wantStuck(t, env, c.Add(kit.ConfigMap(ns, "below-"+resource), chain[19]), "link-0: nobody has deleted it")
+		if reads := requests.Lines("GET", "/"+resource+"/", "link-1?"); len(reads) > 0 {
+			t.Errorf("the far end of the chain was read by name:\n%s", requests)
+		}
+		c.Remove(chain[0])
+	}
 }
 
 func TestWhatIsLeftOutOfAnExplanationIsCounted(t *testing.T) {

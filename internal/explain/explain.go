@@ -10,14 +10,12 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 const (
@@ -56,7 +54,8 @@ type explainer struct {
 	api       kube.API
 	listings  map[string]kube.Listing
 	// owned indexes the objects of each namespace's listing by the UIDs of their owners.
-	owned map[string]map[types.UID][]kube.Object
+	owned  map[string]map[types.UID][]kube.Object
+	owners ownerReader
 	// hung is set once a dry run has gone unanswered. No more are made, since they would hang too.
 	hung bool
 }
@@ -75,7 +74,10 @@ func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit in
 	if err != nil {
 		return []string{err.Error()}
 	}
-	e := &explainer{Cluster: c, causes: newCauses(limit), diagnosis: newDiagnosis(c), api: api, listings: map[string]kube.Listing{}, owned: map[string]map[types.UID][]kube.Object{}}
+	e := &explainer{
+		Cluster: c, causes: newCauses(limit), diagnosis: newDiagnosis(c), api: api, owners: newOwnerReader(c.Client),
+		listings: map[string]kube.Listing{}, owned: map[string]map[types.UID][]kube.Object{},
+	}
 	for _, e.subject = range ownersFirst(objects) {
 		if before := len(e.lines); e.visit(e.subject) {
 			if e.explainVisited(ctx, e.subject); len(e.lines) == before && ctx.Err() == nil {
@@ -147,38 +149,6 @@ func (e *explainer) explainUndeleted(ctx context.Context, o kube.Object) {
 	if !held && !e.collectorTrouble(o, "its owners are gone or going") && !e.refusesDelete(ctx, e.Collector, o) && !e.unlistable(ctx, o.Namespace) {
 		e.say(o, "its owners are gone or going, and the garbage collector has not got to it yet")
 	}
-}
-
-// ownerHolds reports whether an owner reference keeps o from being garbage collected. If so, it
-// adds the reason to the explanation.
-func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference metav1.OwnerReference) bool {
-	gvk := schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind)
-	kind, _ := e.api.Find(gvk.GroupKind())
-	never := fmt.Sprintf("its owner reference to %s can never be honoured: ", kube.OwnerName(reference))
-	switch {
-	case slices.Contains(e.api.Unavailable, gvk.GroupVersion()):
-		e.say(o, fmt.Sprintf("its owner %s cannot be looked up", kube.OwnerName(reference)))
-		e.unavailable(ctx)
-		return true
-	case !e.api.Serves(gvk):
-		e.say(o, never+fmt.Sprintf("the API server serves no kind %s in %s; install its CRD or correct the reference", printable.Name(reference.Kind), printable.Name(reference.APIVersion)))
-		return true
-	case kind.Namespaced && o.Namespace == "":
-		e.say(o, never+"a cluster-scoped object cannot have a namespaced owner")
-		return true
-	}
-	owner, exists, err := e.Client.Get(ctx, kind, o.Namespace, reference.Name, reference.UID)
-	switch {
-	case err != nil:
-		e.say(o, fmt.Sprintf("its owner %s cannot be read: %v", kube.OwnerName(reference), err))
-	case !exists || owner.Terminating() && slices.Contains(owner.Finalizers, metav1.FinalizerDeleteDependents):
-		return false
-	case owner.Terminating():
-		e.follow(o, fmt.Sprintf("its owner %s still exists, and is terminating", owner), owner, func() { e.explainTerminating(ctx, owner) })
-	default:
-		e.follow(o, fmt.Sprintf("its owner %s still exists", owner), owner, func() { e.explainUndeleted(ctx, owner) })
-	}
-	return true
 }
 
 // collectorTrouble reports whether the garbage collector is not at work. If so, it adds
