@@ -8,6 +8,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 // serverUID is the form of every UID that an API server hands out.
@@ -86,10 +88,10 @@ func (h *history) noteDeleted(uid types.UID, ref objectRef, e *event) {
 	} else if !known {
 		h.deleted.put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
 	}
-	switch ref.Resource {
-	case "customresourcedefinitions":
+	switch {
+	case ref.is(kube.CRDResource):
 		h.unseen.Insert(schema.ParseGroupResource(ref.Name))
-	case "namespaces":
+	case ref.is("namespaces"):
 		h.namespaceDeleted.put(ref.Name, e.RequestReceivedTimestamp)
 	}
 }

@@ -80,7 +80,7 @@ func (a Action) ref() objectRef {
 	return objectRef{APIGroup: a.Resource.Group, Resource: a.Resource.Resource, Namespace: a.Namespace, Name: a.Name}
 }
 
-func (a Action) isEvent() bool { return a.Resource.Resource == "events" }
+func (a Action) isEvent() bool { return a.ref().is("events") || a.ref().is("events.events.k8s.io") }
 
 // Object returns a name such as "configmaps shop/cart".
 func (a Action) Object() string {

@@ -61,7 +61,7 @@ func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unread
 				unreadable = append(unreadable, failed.Error())
 			}
 		}
-		covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.Resource, o.Namespace, o.Name)) })
+		covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.GroupResource(), o.Namespace, o.Name)) })
 		objects = append(objects, withDependents(covered, func(o kube.Object) bool {
 			return versionOf(o.ResourceVersion) > w.version || w.Audit != nil && w.Audit.AskedSince(o, w.opened)
 		})...)

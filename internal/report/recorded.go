@@ -17,7 +17,7 @@ const lastMoment = 2 * time.Second
 type recorded struct{ habits, races, missed, pending, deleted []string }
 
 func (w Window) recorded() (r recorded) {
-	covers := func(a audit.Action) bool { return w.covers(home(a.Resource.Resource, a.Namespace, a.Name)) }
+	covers := func(a audit.Action) bool { return w.covers(home(a.Resource, a.Namespace, a.Name)) }
 	habits, actions := w.Record.Since(w.opened)
 	explained, cured := map[string]bool{}, map[string]bool{}
 	for _, habit := range habits {

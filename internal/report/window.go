@@ -10,6 +10,7 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
@@ -121,8 +122,8 @@ func (w Window) scopes() (namespaces []string) {
 }
 
 // home returns an object's namespace or, if the object is a Namespace, its name.
-func home(resource, namespace, name string) string {
-	if resource == "namespaces" {
+func home(resource schema.GroupResource, namespace, name string) string {
+	if resource == kube.NamespaceKind().GroupResource() {
 		return name
 	}
 	return namespace

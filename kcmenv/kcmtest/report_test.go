@@ -121,6 +121,24 @@ func TestAReportHasWhatHappenedDuringItsTestAndNothingElse(t *testing.T) {
 	}
 }
 
+func TestCustomKindsWithBuiltInNamesAreReportedToTheirOwnTest(t *testing.T) {
+	c, u, other := useShared(t), &usersTest{name: "namesakes"}, &usersTest{name: "other"}
+	c.Add(kit.CRD("Namespace"))
+	c.Add(kit.CRD("Event"))
+	kcmtest.ReportOnFailure(other, shared)
+	ns := kcmtest.Namespace(u, shared)
+	owner := c.Add(kit.ConfigMap(ns, "owner"))
+	c.Add(kit.Custom("Namespace", ns, "child"), owner)
+	c.Add(kit.Custom("Event", ns, "child"), owner)
+	kit.Must(t, shared.DeleteAndWait(t.Context(), owner))
+	held := c.Add(kit.Held(kit.Custom("Namespace", ns, "held")))
+	c.Remove(held)
+
+	wantNone(t, other.fail(), ns+"/held", ns+"/child")
+	c.Release(held)
+	kit.WantText(t, u.fail(), "namespaces."+kit.Group+" "+ns+"/child: deleted", "events."+kit.Group+" "+ns+"/child: deleted")
+}
+
 func TestAReportIsShortHoweverMuchHappened(t *testing.T) {
 	c, u := useShared(t), &usersTest{name: "crowded"}
 	kcmtest.ReportOnFailure(u, shared)
