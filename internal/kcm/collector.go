@@ -30,7 +30,11 @@ type collector struct {
 }
 
 func newCollector(p *program, starting *progress) *collector {
-	return &collector{program: p, crds: newCRDs(starting), arrivals: arrivals{caughtUp: time.Unix(0, 0), heard: make(chan struct{}), turnDue: make(chan struct{}, 1)}}
+	never := time.Unix(0, 0)
+	return &collector{
+		program: p, crds: newCRDs(starting),
+		arrivals: arrivals{caughtUp: never, surelyCaughtUp: never, heard: make(chan struct{}), turnDue: make(chan struct{}, 1)},
+	}
 }
 
 // crdChanged restarts the collector for a new or changed kind. After a removal, a running
@@ -39,8 +43,8 @@ func newCollector(p *program, starting *progress) *collector {
 // caller must hold c.mu.
 func (c *collector) crdChanged(removed bool) {
 	c.RestartIf(func(ready, paused bool) bool {
-		if ready && time.Since(c.readySince) > reactionTime {
-			c.caughtUp = time.Now().Add(-reactionTime)
+		if ready {
+			c.workedUntil(time.Now())
 		}
 		switch {
 		case removed && ready:

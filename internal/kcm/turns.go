@@ -21,9 +21,9 @@ const (
 	waitIfLikely, waitIfPossible = time.Second, 10 * time.Second
 	// workTime is how long the collector works in a turn, once it is ready.
 	workTime = 500 * time.Millisecond
-	// reactionTime is how long a working collector may take to begin on new garbage. Once it has
-	// begun, its own deletions count as a sign of more garbage.
-	reactionTime = workTime / 2
+	// These are how long a working collector takes to begin on new garbage, usually and on a very
+	// busy machine. Once it has begun, its own deletions count as a sign of more garbage.
+	reactionTime, slowestReaction = workTime / 2, 5 * time.Second
 	// longestTurn limits a turn, so that it ends before the API server would establish
 	// a held CRD by itself.
 	longestTurn = 4 * time.Second
@@ -42,9 +42,11 @@ type arrivals struct {
 	// held has the CRDs that are being held back. It is nil except during a turn.
 	held      map[types.UID]crd
 	turnEnded time.Time
-	// readySince is when the collector last became ready. It has had time to collect any garbage
-	// that arose before caughtUp.
-	readySince, caughtUp time.Time
+	// readySince is when the collector last became ready.
+	readySince time.Time
+	// The collector has probably begun on any garbage that arose before caughtUp, and has had ample
+	// time for any that arose before surelyCaughtUp.
+	caughtUp, surelyCaughtUp time.Time
 	// heard is closed, and replaced, each time that the collector is told of a CRD.
 	heard chan struct{}
 	// turnDue is signalled when a turn begins.
@@ -84,7 +86,21 @@ func (c *collector) starved() bool {
 	}
 	waited := min(time.Since(c.downSince), time.Since(c.turnEnded))
 	likely, possible := c.Audit.LastGarbage()
-	return waited > waitIfLikely && likely.After(c.caughtUp) || waited > waitIfPossible && possible.After(c.caughtUp)
+	if waited > waitIfPossible && (likely.After(c.surelyCaughtUp) || possible.After(c.surelyCaughtUp)) {
+		return true
+	}
+	return waited > waitIfLikely && likely.After(c.caughtUp)
+}
+
+// workedUntil notes that the collector has worked without a break since it became ready. The
+// caller must hold c.mu.
+func (c *collector) workedUntil(now time.Time) {
+	if now.Sub(c.readySince) > reactionTime {
+		c.caughtUp = now.Add(-reactionTime)
+	}
+	if now.Sub(c.readySince) > slowestReaction {
+		c.surelyCaughtUp = now.Add(-slowestReaction)
+	}
 }
 
 // resume resumes a paused collector. Its caller waits for the collector to work, so resume also

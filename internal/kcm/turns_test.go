@@ -69,19 +69,23 @@ func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
 		widget = `{"verb": "create", "objectRef": {"apiGroup": "example.com", "resource": "widgets"}, "responseStatus": {"code": 201}}`
 	)
 	for name, test := range map[string]struct {
-		events         string
-		down           time.Duration
-		caughtUp, want bool
+		events       string
+		worked, down time.Duration
+		want         bool
 	}{
-		"nothing written":          {"", time.Hour, false, false},
-		"a create":                 {create, 2 * waitIfLikely, false, false},
-		"an apply that creates":    {apply, 2 * waitIfLikely, false, false},
-		"a create, long ago":       {create, 2 * waitIfPossible, false, true},
-		"an update":                {update, 2 * waitIfLikely, false, true},
-		"a delete":                 {remove, 2 * waitIfLikely, false, true},
-		"a delete that was seen":   {remove, time.Hour, true, false},
-		"an unused CRD's deletion": {noKind, time.Hour, false, false},
-		"a used CRD's deletion":    {widget + "\n" + noKind, 2 * waitIfLikely, false, true},
+		"nothing written":          {"", 0, time.Hour, false},
+		"a create":                 {create, 0, 2 * waitIfLikely, false},
+		"an apply that creates":    {apply, 0, 2 * waitIfLikely, false},
+		"a create, long ago":       {create, 0, 2 * waitIfPossible, true},
+		"an update":                {update, 0, 2 * waitIfLikely, true},
+		"a delete":                 {remove, 0, 2 * waitIfLikely, true},
+		"an unused CRD's deletion": {noKind, 0, time.Hour, false},
+		"a used CRD's deletion":    {widget + "\n" + noKind, 0, 2 * waitIfLikely, true},
+
+		"a delete that was probably seen":           {remove, workTime, 2 * waitIfLikely, false},
+		"a delete that was probably seen, long ago": {remove, workTime, 2 * waitIfPossible, true},
+		"a create that was probably seen, long ago": {create, workTime, 2 * waitIfPossible, true},
+		"writes that were surely seen":              {create + "\n" + remove, 2 * slowestReaction, time.Hour, false},
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
@@ -90,10 +94,9 @@ func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
 			defer log.Close()
 			kit.Must(t, log.Sync())
 			r.Audit, r.Establisher = log, &establish.Establisher{}
-			if run := r.next(); test.caughtUp {
-				run.becomeReady()
-				time.Sleep(reactionTime)
-			}
+			r.next()
+			r.readySince = time.Now()
+			r.workedUntil(r.readySince.Add(test.worked))
 			r.crdChanged(false)
 			if r.downSince = time.Now().Add(-test.down); r.starved() != test.want {
 				t.Errorf("a turn is due: %t", !test.want)
