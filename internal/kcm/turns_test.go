@@ -104,3 +104,13 @@ func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
 		})
 	}
 }
+
+func TestARestartKeepsCreditForTheTimeWorked(t *testing.T) {
+	r := newRig(t)
+	r.next().becomeReady()
+	began := time.Now().Add(-time.Hour)
+	r.readySince = began
+	if r.crdChanged(false); !r.caughtUp.After(began) || !r.surelyCaughtUp.After(began) {
+		t.Errorf("after an hour's work, caught up to %s, and surely to %s", r.caughtUp, r.surelyCaughtUp)
+	}
+}
