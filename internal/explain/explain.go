@@ -104,12 +104,16 @@ func ownersFirst(objects []kube.Object) []kube.Object {
 	return append(slices.DeleteFunc(slices.Clone(objects), isOwned), kube.Filter(objects, isOwned)...)
 }
 
+func listWithinPatience(ctx context.Context, client *kube.Client, kinds []kube.Kind, namespace string) kube.Listing {
+	ctx, cancel := context.WithTimeout(ctx, listPatience)
+	defer cancel()
+	return client.List(ctx, kinds, namespace)
+}
+
 func (e *explainer) list(ctx context.Context, namespace string) kube.Listing {
 	listing, listed := e.listings[namespace]
 	if !listed {
-		ctx, cancel := context.WithTimeout(ctx, listPatience)
-		defer cancel()
-		listing = e.Client.List(ctx, e.api.Kinds, namespace)
+		listing = listWithinPatience(ctx, e.Client, e.api.Kinds, namespace)
 		e.listings[namespace], e.owned[namespace] = listing, kube.ByOwner(listing.Objects)
 	}
 	return listing

@@ -61,9 +61,7 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 		e.explainDependents(ctx, o, finalizer, remains)
 	case finalizer == apiextensionsv1.CustomResourceCleanupFinalizer:
 		e.say(o, remains+" until all its objects are gone")
-		patient, cancel := context.WithTimeout(ctx, listPatience)
-		defer cancel()
-		instances := e.Client.List(patient, slices.DeleteFunc(slices.Clone(e.api.Kinds), func(kind kube.Kind) bool { return !kind.Is(o.Name) }), "")
+		instances := listWithinPatience(ctx, e.Client, slices.DeleteFunc(slices.Clone(e.api.Kinds), func(kind kube.Kind) bool { return !kind.Is(o.Name) }), "")
 		for _, instance := range instances.Objects {
 			e.explain(ctx, instance)
 		}

@@ -51,17 +51,12 @@ func (e *explainer) ownerHolds(ctx context.Context, o kube.Object, reference met
 // An ownerReader reads the owners for one explanation.
 type ownerReader struct {
 	client *kube.Client
-	reads  map[collection]int
-	listed map[collection][]kube.Object
-}
-
-type collection struct {
-	kind      kube.Kind
-	namespace string
+	reads  map[listKey]int
+	listed map[listKey][]kube.Object
 }
 
 func newOwnerReader(client *kube.Client) ownerReader {
-	return ownerReader{client: client, reads: map[collection]int{}, listed: map[collection][]kube.Object{}}
+	return ownerReader{client: client, reads: map[listKey]int{}, listed: map[listKey][]kube.Object{}}
 }
 
 // read returns the owner of an object that is in namespace, and whether that owner exists.
@@ -69,11 +64,9 @@ func (r ownerReader) read(ctx context.Context, kind kube.Kind, namespace string,
 	if !kind.Namespaced {
 		namespace = ""
 	}
-	in := collection{kind: kind, namespace: namespace}
+	in := listKey{kind: kind, namespace: namespace}
 	if r.reads[in] == maxReadsByName {
-		patient, cancel := context.WithTimeout(ctx, listPatience)
-		defer cancel()
-		r.listed[in] = r.client.List(patient, []kube.Kind{kind}, namespace).Objects
+		r.listed[in] = listWithinPatience(ctx, r.client, []kube.Kind{kind}, namespace).Objects
 	}
 	r.reads[in]++
 	for _, o := range r.listed[in] {

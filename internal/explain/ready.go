@@ -196,9 +196,7 @@ func (d *diagnosis) below(ctx context.Context, s subject) (objects []kube.Object
 	if err != nil {
 		return nil
 	}
-	patient, cancel := context.WithTimeout(ctx, listPatience)
-	defer cancel()
-	dependents, seen := kube.ByOwner(d.Client.List(patient, api.Kinds, s.Namespace).Objects), sets.New[types.UID](s.UID)
+	dependents, seen := kube.ByOwner(listWithinPatience(ctx, d.Client, api.Kinds, s.Namespace).Objects), sets.New[types.UID](s.UID)
 	for queue := dependents[s.UID]; len(queue) > 0; queue = queue[1:] {
 		if o := queue[0]; !seen.Has(o.UID) {
 			seen.Insert(o.UID)
