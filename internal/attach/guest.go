@@ -14,12 +14,12 @@ import (
 
 	"k8s.io/client-go/rest"
 
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 const (
@@ -173,7 +173,7 @@ func (g *Guest) ResumeCollector(ctx context.Context) error {
 
 // Sweep asks the host to start emptying and finalizing a terminating namespace.
 func (g *Guest) Sweep(namespace kube.Object) error {
-	_, err := sweep.callQuickly(g, namespace)
+	_, err := sweepNamespace.callQuickly(g, namespace)
 	return err
 }
 
@@ -203,7 +203,7 @@ func (g *Guest) SetNodeReady(ctx context.Context, name string, ready bool) error
 }
 
 // LeaveWebhooks asks the host to remove the given webhooks when this guest disconnects.
-func (g *Guest) LeaveWebhooks(installed cleanup.Webhooks) error {
+func (g *Guest) LeaveWebhooks(installed sweep.Webhooks) error {
 	_, err := leaveWebhooks.callQuickly(g, installed)
 	return err
 }

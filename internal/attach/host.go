@@ -10,7 +10,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -18,6 +17,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/internal/socket"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 const errorPoll = 100 * time.Millisecond
@@ -41,7 +41,7 @@ type Host struct {
 	Status    func(controller string) controllers.Status
 	Collector Collector
 	Nodes     func() (Nodes, error)
-	Finisher  func() *cleanup.Finisher
+	Finisher  func() *sweep.Finisher
 	// Reset returns the cluster to its state at the start. It is used for a guest that has
 	// not taken a baseline of its own.
 	Reset  func(context.Context) error
@@ -51,9 +51,9 @@ type Host struct {
 // A session is what a host remembers of one guest.
 type session struct {
 	pausing    bool
-	baseline   *cleanup.Baseline
+	baseline   *sweep.Baseline
 	namespaces []string
-	webhooks   cleanup.Webhooks
+	webhooks   sweep.Webhooks
 }
 
 type server struct {
@@ -78,7 +78,7 @@ func (h Host) Serve(guard *process.Guard, port string) (stop func() error, _ err
 	askStatus.handle(mux, s.status)
 	pause.handle(mux, s.pause)
 	resume.handle(mux, s.resume)
-	sweep.handle(mux, s.sweep)
+	sweepNamespace.handle(mux, s.sweep)
 	takeBaseline.handle(mux, s.takeBaseline)
 	reset.handle(mux, s.reset)
 	setPodState.handle(mux, s.setPodState)
@@ -201,7 +201,7 @@ func (s *server) sweep(_ context.Context, r request[kube.Object]) (nothing, erro
 }
 
 func (s *server) takeBaseline(ctx context.Context, r request[nothing]) (nothing, error) {
-	baseline, err := cleanup.TakeBaseline(ctx, s.Finisher().Client)
+	baseline, err := sweep.TakeBaseline(ctx, s.Finisher().Client)
 	return s.inSession(r.Session, func(own *session) error {
 		own.baseline = &baseline
 		return err
@@ -209,7 +209,7 @@ func (s *server) takeBaseline(ctx context.Context, r request[nothing]) (nothing,
 }
 
 func (s *server) reset(ctx context.Context, r request[nothing]) (nothing, error) {
-	var baseline *cleanup.Baseline
+	var baseline *sweep.Baseline
 	_, err := s.inSession(r.Session, func(own *session) error {
 		baseline = own.baseline
 		return nil
@@ -238,7 +238,7 @@ func (s *server) setNodeReady(ctx context.Context, r request[nodeState]) (nothin
 	return nothing{}, err
 }
 
-func (s *server) leaveWebhooks(_ context.Context, r request[cleanup.Webhooks]) (nothing, error) {
+func (s *server) leaveWebhooks(_ context.Context, r request[sweep.Webhooks]) (nothing, error) {
 	return s.inSession(r.Session, func(own *session) error {
 		own.webhooks = r.Argument
 		return nil

@@ -12,10 +12,10 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 // protocol is the version of this protocol. Raise it whenever a guest and a host from different
@@ -60,18 +60,18 @@ const (
 	// host streams its errors in the response.
 	sessionPath = "/session"
 
-	describe        method[nothing, Description]      = "/describe"
-	askStatus       method[string, status]            = "/status"
-	pause           method[nothing, nothing]          = "/pause"
-	resume          method[nothing, nothing]          = "/resume"
-	sweep           method[kube.Object, nothing]      = "/sweep"
-	takeBaseline    method[nothing, nothing]          = "/baseline"
-	reset           method[nothing, nothing]          = "/reset"
-	setPodState     method[podState, nothing]         = "/pod-state"
-	setNodeReady    method[nodeState, nothing]        = "/node-state"
-	leaveWebhooks   method[cleanup.Webhooks, nothing] = "/webhooks"
-	claimNamespace  method[string, nothing]           = "/claim"
-	otherNamespaces method[nothing, []string]         = "/others"
+	describe        method[nothing, Description]    = "/describe"
+	askStatus       method[string, status]          = "/status"
+	pause           method[nothing, nothing]        = "/pause"
+	resume          method[nothing, nothing]        = "/resume"
+	sweepNamespace  method[kube.Object, nothing]    = "/sweep"
+	takeBaseline    method[nothing, nothing]        = "/baseline"
+	reset           method[nothing, nothing]        = "/reset"
+	setPodState     method[podState, nothing]       = "/pod-state"
+	setNodeReady    method[nodeState, nothing]      = "/node-state"
+	leaveWebhooks   method[sweep.Webhooks, nothing] = "/webhooks"
+	claimNamespace  method[string, nothing]         = "/claim"
+	otherNamespaces method[nothing, []string]       = "/others"
 )
 
 type request[In any] struct {

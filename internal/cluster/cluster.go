@@ -25,7 +25,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/establish"
@@ -36,6 +35,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/internal/report"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 const (
@@ -79,8 +79,8 @@ type Cluster struct {
 	// simulator and scheduler are nil without simulated nodes.
 	simulator *nodes.Simulator
 	scheduler *nodes.Scheduler
-	finisher  *cleanup.Finisher
-	baseline  cleanup.Baseline
+	finisher  *sweep.Finisher
+	baseline  sweep.Baseline
 
 	mu sync.Mutex
 	// running can change after Start, because a test may stop and restart the controllers.
@@ -261,18 +261,18 @@ func (c *Cluster) startOwnControllers(ctx context.Context) error {
 	}
 	group.Go(func() error { return c.startChosenControllers(ctx) })
 	group.Go(func() (err error) {
-		c.baseline, err = cleanup.TakeBaseline(ctx, c.client)
+		c.baseline, err = sweep.TakeBaseline(ctx, c.client)
 		return err
 	})
 	return group.Wait()
 }
 
 func (c *Cluster) startFinisher(context.Context) error {
-	cluster := cleanup.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record}
+	cluster := sweep.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record}
 	if c.simulator != nil {
 		cluster.Nodes = c.simulator
 	}
-	c.finisher = cleanup.NewFinisher(cluster)
+	c.finisher = sweep.NewFinisher(cluster)
 	c.onStop(neverFails(c.finisher.Stop))
 	if c.config.FastNamespaceDeletion {
 		c.finisher.WatchNamespaces()

@@ -7,10 +7,10 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/kcmenv/envtest-kcm/internal/attach"
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 // acceptGuests lets other processes attach to the cluster. A failure is only a warning,
@@ -18,7 +18,7 @@ import (
 func (c *Cluster) acceptGuests(port string) {
 	host := attach.Host{
 		Describe: c.describe, Status: c.status, Collector: hostedCollector{c}, Nodes: c.simulated, Logger: c.logger,
-		Finisher: func() *cleanup.Finisher { return c.finisher }, Reset: c.resetForShell,
+		Finisher: func() *sweep.Finisher { return c.finisher }, Reset: c.resetForShell,
 	}
 	if stop, err := host.Serve(c.guard, port); err != nil {
 		c.logger.Warn(err, "a suite that attaches will treat this cluster as one that kcmenv did not start")

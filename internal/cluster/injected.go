@@ -7,9 +7,9 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 // Prepare downloads the binaries that Inject would need, and checks the settings. server is
@@ -26,7 +26,7 @@ func Prepare(ctx context.Context, cfg config.Config, server string) error {
 // it stops the cluster, so that the caller can inspect the final state.
 func Inject(ctx context.Context, cfg config.Config, server string, args []string, lastLook func(*Cluster)) error {
 	c := newCluster(cfg, nil)
-	c.paths, c.baseline = map[string]string{binaries.APIServer: server}, cleanup.LaunchersBaseline()
+	c.paths, c.baseline = map[string]string{binaries.APIServer: server}, sweep.LaunchersBaseline()
 	if err := c.makeGuard(ctx); err != nil {
 		return err
 	}

@@ -7,8 +7,8 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/cleanup"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
 // SetCleanUp updates CleanUpAfterUse. The caller may change that field after Start, and envtest
@@ -24,9 +24,9 @@ func (p *Plane) Uninstall() error {
 }
 
 // Webhooks returns the webhooks that Install has put into the cluster, or has tried to.
-func (p *Plane) Webhooks() cleanup.Webhooks {
+func (p *Plane) Webhooks() sweep.Webhooks {
 	hooks := p.env.WebhookInstallOptions
-	installed := cleanup.Webhooks{CA: hooks.LocalServingCAData}
+	installed := sweep.Webhooks{CA: hooks.LocalServingCAData}
 	for _, hook := range hooks.MutatingWebhooks {
 		installed.Mutating = append(installed.Mutating, hook.Name)
 	}

@@ -1,9 +1,9 @@
-// Package cleanup finishes deletions sooner than Kubernetes would, and resets a cluster. It
+// Package sweep finishes deletions sooner than Kubernetes would, and resets a cluster. It
 // forces deletions, so it is only for a cluster that kcmenv started.
 //
 // To sweep a namespace is to empty and finalize it without waiting for the namespace
 // controller. To reset a cluster is to delete everything that is not in a [Baseline].
-package cleanup
+package sweep
 
 import (
 	"context"
