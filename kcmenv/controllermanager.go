@@ -51,10 +51,10 @@ type managerLifecycle struct {
 	// filled remembers what Path was before Start filled it in, so that the next Start can
 	// restore it.
 	filled ledger.Ledger
-	// host is the cluster of the enclosing Environment, while that is running. alone is the cluster
+	// home is the cluster of the enclosing Environment, while that is running. alone is the cluster
 	// that Start made for an API server that something else started. gate.mu guards both.
-	host, alone *cluster.Cluster
-	// attached is set instead of host if the Environment uses an existing cluster, whose
+	home, alone *cluster.Cluster
+	// attached is set instead of home if the Environment uses an existing cluster, whose
 	// controllers the ControllerManager cannot start or stop.
 	attached *cluster.Cluster
 }
@@ -63,22 +63,22 @@ var errManagerRunning = errors.New("the controller manager is already running; S
 
 func (m *ControllerManager) lifecycle() *managerLifecycle { return allocate(&m.state) }
 
-func (l *managerLifecycle) clusters() (host, alone *cluster.Cluster) {
-	l.locked(func() { host, alone = l.host, l.alone })
-	return host, alone
+func (l *managerLifecycle) clusters() (home, alone *cluster.Cluster) {
+	l.locked(func() { home, alone = l.home, l.alone })
+	return home, alone
 }
 
 // running reports whether controllers have been started and not yet stopped.
 func (l *managerLifecycle) running() bool {
-	host, alone := l.clusters()
-	return alone != nil || host != nil && host.Manager() != nil
+	home, alone := l.clusters()
+	return alone != nil || home != nil && home.Manager() != nil
 }
 
 // collector returns the garbage collector, or nil if there is none that this
 // ControllerManager can pause.
 func (l *managerLifecycle) collector() attach.Collector {
 	var c *cluster.Cluster
-	if l.locked(func() { c = cmp.Or(l.alone, l.host, l.attached) }); c == nil {
+	if l.locked(func() { c = cmp.Or(l.alone, l.home, l.attached) }); c == nil {
 		return nil
 	}
 	return c.Collector()
@@ -125,8 +125,8 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	} else if cfg == nil {
 		return errors.New("the config is nil; pass the one that starting the API server returned")
 	}
-	host, _ := l.clusters()
-	atHome := host != nil && host.Serves(cfg)
+	home, _ := l.clusters()
+	atHome := home != nil && home.Serves(cfg)
 	if !atHome {
 		l.filled.Revert()
 	}
@@ -135,11 +135,11 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	case err != nil:
 		return err
 	case atHome:
-		if err = host.StartControllers(ctx, settings); err == nil && m.Path == "" {
-			m.fillPath(host)
+		if err = home.StartControllers(ctx, settings); err == nil && m.Path == "" {
+			m.fillPath(home)
 		}
 		return err
-	case settings.Host == config.Existing:
+	case settings.Mode == config.Existing:
 		logging.New().Info("USE_EXISTING_CLUSTER is set, so the cluster's own controllers are relied on")
 		return nil
 	}
@@ -159,8 +159,8 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 func (m *ControllerManager) Stop() error {
 	l := m.lifecycle()
 	defer l.enterStop()()
-	if host, alone := l.clusters(); host != nil && alone == nil {
-		return host.StopControllers()
+	if home, alone := l.clusters(); home != nil && alone == nil {
+		return home.StopControllers()
 	}
 	return l.stopAlone()
 }

@@ -22,7 +22,7 @@ func copyFields[To, From Environment | envtest.Environment](to *To, from From) {
 
 func (m *ControllerManager) fields() config.Fields {
 	return config.Fields{
-		Host:            config.Alone,
+		Mode:            config.Alone,
 		Manager:         config.Manager{Controllers: m.Controllers, Args: m.Configure(), Out: m.Out, Err: m.Err},
 		Binaries:        binaries.Request{Paths: map[string]string{binaries.ControllerManager: m.Path}},
 		DefaultIndexURL: DefaultBinaryAssetsIndexURL,
@@ -31,7 +31,7 @@ func (m *ControllerManager) fields() config.Fields {
 
 func (e *Environment) fields(extras config.Extras) config.Fields {
 	f := e.ControllerManager.fields()
-	f.Host, f.UseExistingCluster, f.Extras = config.Own, e.UseExistingCluster, extras
+	f.Mode, f.UseExistingCluster, f.Extras = config.Own, e.UseExistingCluster, extras
 	f.StartTimeout, f.StopTimeout, f.AttachOutput = e.ControlPlaneStartTimeout, e.ControlPlaneStopTimeout, e.AttachControlPlaneOutput
 	f.FastNamespaceDeletion, f.FinishPodDeletion, f.Nodes = e.FastNamespaceDeletion, e.FinishPodDeletion, e.Nodes
 

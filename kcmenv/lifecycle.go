@@ -84,7 +84,7 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	e.ControllerManager.fillPath(c)
 	l.locked(func() { l.cluster, l.envtest = c, &fields })
 	if !c.Existing() {
-		manager.locked(func() { manager.host = c })
+		manager.locked(func() { manager.home = c })
 	} else {
 		manager.locked(func() { manager.attached = c })
 	}
@@ -108,7 +108,7 @@ func (e *Environment) stop(uninstallCRDs bool) error {
 		return nil
 	}
 	defer manager.enterStop()()
-	manager.locked(func() { manager.host, manager.attached = nil, nil })
+	manager.locked(func() { manager.home, manager.attached = nil, nil })
 	l.plane.SetCleanUp(uninstallCRDs)
 	return errors.Join(manager.stopAlone(), c.Stop())
 }

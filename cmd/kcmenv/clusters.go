@@ -176,7 +176,7 @@ func linkKubectl(dir, kubectl string) error {
 	if path, err = filepath.Abs(path); err != nil {
 		return err
 	}
-	name := binaries.Set{Release: binaries.Release{Platform: binaries.Host()}, Dir: dir}.Path(binaries.Kubectl)
+	name := binaries.Set{Release: binaries.Release{Platform: binaries.Native()}, Dir: dir}.Path(binaries.Kubectl)
 	return errors.Join(os.Mkdir(dir, 0o700), os.Symlink(path, name))
 }
 

@@ -35,8 +35,8 @@ type storeFlags struct {
 func (s *storeFlags) register(set *pflag.FlagSet, variables config.Variables) {
 	s.print = "overview"
 	set.StringVar(&s.binDir, "bin-dir", "", "the store (default KCM_BIN_DIR, or kcmenv in your cache folder)")
-	set.StringVar(&s.os, "os", binaries.Host().OS, "the operating system; '*' for any in list and cleanup")
-	set.StringVar(&s.arch, "arch", binaries.Host().Arch, "the architecture; '*' for any in list and cleanup")
+	set.StringVar(&s.os, "os", binaries.Native().OS, "the operating system; '*' for any in list and cleanup")
+	set.StringVar(&s.arch, "arch", binaries.Native().Arch, "the architecture; '*' for any in list and cleanup")
 	set.StringVar(&s.index, "index", "", "the URL of the envtest index (default KCM_INDEX_URL, or envtest's)")
 	set.VarP(&s.print, "print", "p", "what to print")
 	set.BoolVarP(&s.installedOnly, "installed-only", "i", variables.Getenv("ENVTEST_INSTALLED_ONLY") != "", "fetch nothing (or set ENVTEST_INSTALLED_ONLY)")

@@ -38,8 +38,8 @@ inject". Any envtest suite that uses it gets the controllers.`,
 	}, unselected, func(c *storeCall) error {
 		if inject && runtime.GOOS == "windows" {
 			return errNoStandIns
-		} else if inject && c.fetcher.Platform != binaries.Host() {
-			return fmt.Errorf("--inject makes stand-ins from this program, which is for %s; leave out --os and --arch", binaries.Host())
+		} else if inject && c.fetcher.Platform != binaries.Native() {
+			return fmt.Errorf("--inject makes stand-ins from this program, which is for %s; leave out --os and --arch", binaries.Native())
 		}
 		if dir := variables.Getenv("KUBEBUILDER_ASSETS"); c.useEnv && dir != "" {
 			if version, platform, ok := binaries.Describe(dir); ok && inject {

@@ -33,7 +33,7 @@ func visit(cmd *cobra.Command, do func(visited) error) error {
 		return fmt.Errorf("read KUBECONFIG: %w", err)
 	}
 	cfg, err := config.Read(config.Fields{
-		Host: config.Visited, Manager: config.Manager{Args: envtest.EmptyArguments()},
+		Mode: config.Visited, Manager: config.Manager{Args: envtest.EmptyArguments()},
 		Extras: config.Extras{Logger: logging.Lines(cmd.ErrOrStderr(), false)},
 	})
 	if err != nil {

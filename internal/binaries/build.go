@@ -30,7 +30,7 @@ func (buildSource) offers(ctx context.Context, platform Platform) ([]Release, er
 		return nil, err
 	}
 	if platform.IsWildcard() {
-		platform = Host()
+		platform = Native()
 	}
 	var releases []Release
 	for _, word := range strings.Fields(string(output)) {
@@ -89,7 +89,7 @@ func buildNotice(release Release, withKubernetes bool) string {
   This can take over ten minutes, but the result is kept for later runs.
   To avoid it, remove build from KCM_SOURCES, and name a mirror in
   KCM_RELEASE_URL or store your own binaries with "kcmenv sideload".`, release.Version, release.Platform)
-	if _, inConda := condaSubdirs[release.Platform]; inConda && release.Platform == Host() {
+	if _, inConda := condaSubdirs[release.Platform]; inConda && release.Platform == Native() {
 		notice += "\n  With micromamba, KCM_SOURCES=conda,release picks a version that is prebuilt."
 	}
 	return notice

@@ -134,7 +134,7 @@ func TestWithNoVersionNamedOneIsChosenThatThisGoCanBuild(t *testing.T) {
 			for _, version := range []string{"1.36.0", "1.35.2"} {
 				files := kit.Scripts(version)
 				delete(files, kit.Manager)
-				r.PublishArchive(version, Host().String(), kit.Archive(t, files))
+				r.PublishArchive(version, Native().String(), kit.Archive(t, files))
 			}
 			t.Setenv("KCM_SOURCES", sources)
 			if set, err := r.fetcher().Use(t.Context(), unnamed); err != nil || set.Version.String() != "1.35.2" {

@@ -57,16 +57,16 @@ func (f *Fetcher) settle(ctx context.Context, c candidate, server Version, serve
 }
 
 // ResolveManager finds a controller manager for an API server that is already
-// running at host, and reports serverVersion.
-func (f *Fetcher) ResolveManager(ctx context.Context, request Request, serverVersion, host string) (string, Version, error) {
+// running at address, and reports serverVersion.
+func (f *Fetcher) ResolveManager(ctx context.Context, request Request, serverVersion, address string) (string, Version, error) {
 	server, ok := parseVersion(serverVersion)
 	if !ok {
-		return "", Version{}, fmt.Errorf("the API server at %s reports the unreadable version %q", host, serverVersion)
+		return "", Version{}, fmt.Errorf("the API server at %s reports the unreadable version %q", address, serverVersion)
 	}
 	server.Pre = ""
 	probing, cancel := WithPatience(ctx, request.StartTimeout)
 	defer cancel()
-	return f.settle(ctx, f.lookFor(probing, request, ControllerManager, ""), server, host)
+	return f.settle(ctx, f.lookFor(probing, request, ControllerManager, ""), server, address)
 }
 
 // ResolveScheduler finds a kube-scheduler for the API server that Resolve has found.

@@ -29,7 +29,7 @@ var condaSubdirs = map[Platform]string{
 // condaSource installs conda-forge's packages, and copies the binaries out.
 type condaSource struct {
 	status Status
-	host   Platform
+	native Platform
 	listed []Release
 }
 
@@ -37,10 +37,10 @@ func (*condaSource) name() string { return "conda" }
 
 // tool returns the program that installs packages, if it can serve the platform.
 func (s *condaSource) tool(platform Platform) (string, error) {
-	if _, built := condaSubdirs[s.host]; !built {
-		return "", fmt.Errorf("conda-forge has no %s for %s", condaServer, s.host)
-	} else if !platform.Matches(s.host) {
-		return "", fmt.Errorf("it is used only for this machine's platform, %s", s.host)
+	if _, built := condaSubdirs[s.native]; !built {
+		return "", fmt.Errorf("conda-forge has no %s for %s", condaServer, s.native)
+	} else if !platform.Matches(s.native) {
+		return "", fmt.Errorf("it is used only for this machine's platform, %s", s.native)
 	}
 	for _, tool := range []string{"micromamba", "mamba", "conda"} {
 		if path, err := exec.LookPath(tool); err == nil {
@@ -51,7 +51,7 @@ func (s *condaSource) tool(platform Platform) (string, error) {
 }
 
 // env names the platform, because an Intel conda on Apple silicon would look for Intel packages.
-func (s *condaSource) env() []string { return []string{"CONDA_SUBDIR=" + condaSubdirs[s.host]} }
+func (s *condaSource) env() []string { return []string{"CONDA_SUBDIR=" + condaSubdirs[s.native]} }
 
 func (s *condaSource) offers(ctx context.Context, platform Platform) ([]Release, error) {
 	tool, err := s.tool(platform)
@@ -73,7 +73,7 @@ func (s *condaSource) offers(ctx context.Context, platform Platform) ([]Release,
 	}
 	for _, pkg := range append(answer.Conda, answer.Result.Pkgs...) {
 		if v, ok := parseVersion(pkg.Version); ok {
-			s.listed = append(s.listed, Release{Version: v, Platform: s.host})
+			s.listed = append(s.listed, Release{Version: v, Platform: s.native})
 		}
 	}
 	return s.listed, nil

@@ -40,19 +40,19 @@ func TestAnotherPatchFromCondaBeatsABuild(t *testing.T) {
 func TestCondaServesAppleSiliconButNoOtherMachine(t *testing.T) {
 	mac, linux := Platform{OS: "darwin", Arch: "arm64"}, Platform{OS: "linux", Arch: "amd64"}
 	for _, test := range []struct {
-		host, wanted Platform
-		refusal      string
+		native, wanted Platform
+		refusal        string
 	}{
-		{host: mac, wanted: mac},
-		{host: linux, wanted: mac, refusal: "only for this machine's platform, linux/amd64"},
-		{host: Platform{OS: "darwin", Arch: "amd64"}, wanted: mac, refusal: "has no kubernetes-server for darwin/amd64"},
+		{native: mac, wanted: mac},
+		{native: linux, wanted: mac, refusal: "only for this machine's platform, linux/amd64"},
+		{native: Platform{OS: "darwin", Arch: "amd64"}, wanted: mac, refusal: "has no kubernetes-server for darwin/amd64"},
 	} {
 		r := newRig(t)
 		r.PublishFor(t, "1.34.3", mac.String(), kit.Files{Etcd: []byte(kit.Script(Etcd, "a Mac"))})
 		calls := fakeConda(t, "1.34.3")
 		t.Setenv("KCM_SOURCES", "conda,release")
 		f := r.fetcher()
-		f.Platform, f.sources()[0].(*condaSource).host = test.wanted, test.host
+		f.Platform, f.sources()[0].(*condaSource).native = test.wanted, test.native
 		set, err := f.Use(t.Context(), selector(t, "1.34.3"))
 		if test.refusal != "" {
 			kit.WantError(t, err, test.refusal)

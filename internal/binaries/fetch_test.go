@@ -193,7 +193,7 @@ func TestOnlyAWrongChecksumStopsTheNextSource(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	calls := fakeConda(t, "1.34.1")
 	t.Setenv("KCM_SOURCES", "Release; conda")
-	checksum := "/v1.34.1/bin/" + Host().String() + "/" + kit.Manager + ".sha256"
+	checksum := "/v1.34.1/bin/" + Native().String() + "/" + kit.Manager + ".sha256"
 	r.Put(checksum, []byte("abcd  "+kit.Manager+"\n"))
 	_, err := r.use("1.34.1")
 	if !errors.Is(err, errChecksum) || calls() != "" {
@@ -209,7 +209,7 @@ func TestOnlyAWrongChecksumStopsTheNextSource(t *testing.T) {
 func TestSHA512ServesWhereThereIsNoSHA256(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	r.Break(".sha256", status(http.StatusNotFound))
-	r.Put("/v1.34.1/bin/"+Host().String()+"/"+kit.Manager+".sha512", fmt.Appendf(nil, "%X", sha512.Sum512(kit.Scripts("1.34.1")[kit.Manager])))
+	r.Put("/v1.34.1/bin/"+Native().String()+"/"+kit.Manager+".sha512", fmt.Appendf(nil, "%X", sha512.Sum512(kit.Scripts("1.34.1")[kit.Manager])))
 	r.mustUse("1.34.1")
 }
 
@@ -260,14 +260,14 @@ func TestOnlyExpectedRegularFilesLeaveAnArchive(t *testing.T) {
 	r.Publish(t, "1.34.1", kit.Files{kit.Manager: files[kit.Manager]})
 	delete(files, kit.Manager)
 	extra := []tar.Header{{Name: "../../../../escaped", Size: 1}, {Name: "README", Size: 1}, {Name: "etcd", Typeflag: tar.TypeSymlink, Linkname: "/bin/sh"}}
-	r.PublishArchive("1.34.1", Host().String(), kit.Archive(t, files, extra...))
+	r.PublishArchive("1.34.1", Native().String(), kit.Archive(t, files, extra...))
 	set := r.mustUse("1.34.1")
 	if got := slices.Concat(kit.Entries(t, set.Dir), kit.Entries(t, r.root)); len(got) != 4+2 {
 		t.Errorf("the folder and the store hold %v", got)
 	}
 
 	delete(files, "etcd")
-	r.PublishArchive("1.34.2", Host().String(), kit.Archive(t, files, extra...))
+	r.PublishArchive("1.34.2", Native().String(), kit.Archive(t, files, extra...))
 	_, err := r.use("1.34.2")
 	kit.WantError(t, err, "holds no regular file named etcd")
 
@@ -344,7 +344,7 @@ func TestMemoryDoesNotGrowWithTheFile(t *testing.T) {
 func TestLeftoversOfADeadFetchAreSwept(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	store := StoreAt(r.root)
-	live, err := store.begin(t.Context(), Release{Version: selectorVersion(t, "1.32.0"), Platform: Host()}, PlainStatus{Out: &r.status})
+	live, err := store.begin(t.Context(), Release{Version: selectorVersion(t, "1.32.0"), Platform: Native()}, PlainStatus{Out: &r.status})
 	kit.Must(t, err)
 	defer live.end()
 	for _, minor := range []string{"1.33", "1.34"} {

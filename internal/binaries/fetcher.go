@@ -47,7 +47,7 @@ type Fetcher struct {
 func NewFetcher(getenv func(string) string, defaultIndexURL string) (*Fetcher, error) {
 	f := &Fetcher{
 		Store:         defaultStore(getenv("KCM_BIN_DIR")),
-		Platform:      Host(),
+		Platform:      Native(),
 		IndexURL:      cmp.Or(getenv("KCM_INDEX_URL"), defaultIndexURL),
 		InstalledOnly: getenv("ENVTEST_INSTALLED_ONLY") != "",
 		Status:        PlainStatus{Out: os.Stderr},
@@ -95,7 +95,7 @@ func (f *Fetcher) sources() []source {
 				indexURL: f.IndexURL, releaseURL: f.releaseURL, verify: !f.SkipChecksums,
 				downloader: newDownloader(f.limits, f.Status),
 			},
-			"conda": &condaSource{status: f.Status, host: Host()},
+			"conda": &condaSource{status: f.Status, native: Native()},
 			"build": buildSource{status: f.Status},
 		}
 		for _, name := range f.sourceNames {

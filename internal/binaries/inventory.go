@@ -81,5 +81,5 @@ func Describe(dir string) (version, platform string, usable bool) {
 	if release, ok := parseRelease(filepath.Base(dir)); ok {
 		return release.Version.String(), release.Platform.String(), hasFiles(dir, envtestNames(), release.Platform)
 	}
-	return "*", "*/*", hasFiles(dir, envtestNames(), Host())
+	return "*", "*/*", hasFiles(dir, envtestNames(), Native())
 }

@@ -34,7 +34,7 @@ func TestIndexReadsBackWhatWasWritten(t *testing.T) {
 
 func TestTruncatedArchiveIsNeverAccepted(t *testing.T) {
 	whole, random := kit.Archive(t, kit.Scripts("1.34.1")), rand.New(rand.NewPCG(5, 6))
-	staging := job{release: Release{Platform: Host()}, dir: t.TempDir()}
+	staging := job{release: Release{Platform: Native()}, dir: t.TempDir()}
 	kit.Must(t, defaultLimits().extract(bytes.NewReader(whole), staging, Names()))
 	kit.Must(t, defaultLimits().extract(bytes.NewReader(slices.Concat(whole, make([]byte, 512))), staging, Names()))
 	for range 50 {
@@ -69,7 +69,7 @@ func FuzzSelector(f *testing.F) {
 		if err != nil {
 			return
 		}
-		if v, exact := parsed.exact(); exact && (!parsed.matches(v) || !filepath.IsLocal(Release{v, Host()}.folder())) {
+		if v, exact := parsed.exact(); exact && (!parsed.matches(v) || !filepath.IsLocal(Release{v, Native()}.folder())) {
 			t.Errorf("%q gives the unusable version %q", text, v)
 		}
 	})

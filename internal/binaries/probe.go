@@ -30,8 +30,8 @@ func allNames() []string { return append(Names(), Scheduler) }
 
 func envtestNames() []string { return []string{Etcd, APIServer, Kubectl} }
 
-// Host returns the platform that this program runs on.
-func Host() Platform { return Platform{OS: runtime.GOOS, Arch: runtime.GOARCH} }
+// Native returns the platform that this program runs on.
+func Native() Platform { return Platform{OS: runtime.GOOS, Arch: runtime.GOARCH} }
 
 func fileName(name string, platform Platform) string {
 	if platform.OS == "windows" {
@@ -75,7 +75,7 @@ func check(ctx context.Context, dir, name string, release Release) error {
 		return err
 	case !info.Mode().IsRegular() || info.Size() == 0:
 		return fmt.Errorf("%s is empty or not a file", path)
-	case release.Platform != Host():
+	case release.Platform != Native():
 		return nil
 	}
 	v, err := probe(ctx, name, path)

@@ -36,7 +36,7 @@ func TestEveryBinaryOfSuchAPatchIsVerified(t *testing.T) {
 func TestAVersionThatDoesNotExistDownloadsNothing(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	_, err := r.use("1.34.99")
-	kit.WantError(t, err, "lists no archive of 1.34.99", "/v1.34.99/bin/"+Host().String()+"/kube-apiserver")
+	kit.WantError(t, err, "lists no archive of 1.34.99", "/v1.34.99/bin/"+Native().String()+"/kube-apiserver")
 	if got := r.Requests(".tar.gz"); got > 0 {
 		t.Errorf("downloaded %d archives", got)
 	}
@@ -45,13 +45,13 @@ func TestAVersionThatDoesNotExistDownloadsNothing(t *testing.T) {
 func TestNearestArchive(t *testing.T) {
 	listed := index{{selectorVersion(t, "1.34.3"), Platform{OS: "plan9", Arch: "arm"}}: {}}
 	for _, version := range []string{"1.30.0", "1.30.2", "1.33.0", "1.34.0", "1.34.1", "1.36.0-rc.1", "1.36.0"} {
-		listed[Release{selectorVersion(t, version), Host()}] = indexEntry{}
+		listed[Release{selectorVersion(t, version), Native()}] = indexEntry{}
 	}
 	for wanted, want := range map[string]string{
 		"1.34.0": "1.34.0", "1.34.3": "1.34.1", "1.33.13": "1.33.0", "1.30.1": "1.30.2", "1.31.8": "1.30.2",
 		"1.36.0-rc.1": "1.36.0-rc.1", "1.36.0-rc.2": "1.36.0", "1.38.2": "1.36.0",
 	} {
-		if got, found := listed.nearest(Release{selectorVersion(t, wanted), Host()}); !found || got != (Release{selectorVersion(t, want), Host()}) {
+		if got, found := listed.nearest(Release{selectorVersion(t, wanted), Native()}); !found || got != (Release{selectorVersion(t, want), Native()}) {
 			t.Errorf("for %s got %v, want %s", wanted, got, want)
 		}
 	}

@@ -56,7 +56,7 @@ func TestPrecedenceIsEnvtests(t *testing.T) {
 	}
 
 	request.Download, request.AssetsDirectory = true, filepath.Join(t.TempDir(), "bin", "k8s")
-	want := filepath.Join(request.AssetsDirectory, Release{selectorVersion(t, "1.34.1"), Host()}.folder(), ControllerManager)
+	want := filepath.Join(request.AssetsDirectory, Release{selectorVersion(t, "1.34.1"), Native()}.folder(), ControllerManager)
 	if got := r.resolve(request).Paths[ControllerManager]; got != want || len(kit.Entries(t, request.AssetsDirectory)) != 1 {
 		t.Errorf("got %s, want %s and nothing beside its folder", got, want)
 	}
@@ -129,7 +129,7 @@ func TestVersionToFetch(t *testing.T) {
 func TestSetupEnvtestsStoreIsReusedAndLeftAlone(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	t.Setenv("HOME", t.TempDir())
-	theirs := folder(t, filepath.Join(r.fetcher().alsoShelves[0], Release{selectorVersion(t, "1.34.1"), Host()}.folder()), "1.34.1", envtestNames()...)
+	theirs := folder(t, filepath.Join(r.fetcher().alsoShelves[0], Release{selectorVersion(t, "1.34.1"), Native()}.folder()), "1.34.1", envtestNames()...)
 	before, err := os.Stat(filepath.Join(theirs, Etcd))
 	kit.Must(t, err)
 	ours, err := os.Stat(r.mustUse("1.34").Path(Etcd))
@@ -141,7 +141,7 @@ func TestSetupEnvtestsStoreIsReusedAndLeftAlone(t *testing.T) {
 
 // The paths are spelled out because every later release must open this layout.
 func TestStoreFormat1Opens(t *testing.T) {
-	r, platform := newRig(t), "-"+Host().OS+"-"+Host().Arch
+	r, platform := newRig(t), "-"+Native().OS+"-"+Native().Arch
 	t.Setenv("ENVTEST_INSTALLED_ONLY", "1")
 	set := folder(t, filepath.Join(r.root, "k8s", "1.34.1"+platform), "1.34.1", "etcd", "kube-apiserver", "kubectl", "kube-controller-manager")
 	spare := folder(t, filepath.Join(r.root, ".kcmenv", "spare", "1.33.0"+platform), "1.33.0", "kube-controller-manager")
@@ -155,7 +155,7 @@ func TestFoldersThatOthersLeft(t *testing.T) {
 	r := newRig(t, "1.31.0", "1.34.1")
 	t.Setenv("HOME", t.TempDir())
 	leave := func(shelf, version string, names ...string) {
-		folder(t, filepath.Join(shelf, Release{selectorVersion(t, version), Host()}.folder()), version, names...)
+		folder(t, filepath.Join(shelf, Release{selectorVersion(t, version), Native()}.folder()), version, names...)
 	}
 	leave(r.fetcher().alsoShelves[0], "1.29.0", envtestNames()...)
 	if got := r.resolve(Request{Download: true}).Server.String(); got != "1.34.1" {
@@ -179,7 +179,7 @@ func TestIncompleteFolderDoesNotSpoilAWarmStore(t *testing.T) {
 	for _, shelf := range []string{"k8s", filepath.Join(".kcmenv", "spare")} {
 		r := newRig(t, "1.34.1")
 		warm := r.mustUse("1.34.1").Dir
-		folder(t, filepath.Join(r.root, shelf, Release{selectorVersion(t, "1.34.2"), Host()}.folder()), "1.34.2", envtestNames()...)
+		folder(t, filepath.Join(r.root, shelf, Release{selectorVersion(t, "1.34.2"), Native()}.folder()), "1.34.2", envtestNames()...)
 		before := r.Requests("")
 		if got, server := r.mustUse("1.34").Dir, r.resolve(Request{Version: "1.34", Download: true}).Server; got != warm || server.String() != "1.34.1" {
 			t.Errorf("with an incomplete folder in %s, got %s and %s", shelf, got, server)
@@ -198,7 +198,7 @@ func TestLinkedFolderIsLeftAsItWas(t *testing.T) {
 	r := newRig(t, "1.34.1")
 	theirs, sets := folder(t, t.TempDir(), "1.34.1", envtestNames()...), filepath.Join(r.root, "k8s")
 	kit.Must(t, os.Mkdir(sets, 0o755))
-	kit.Must(t, os.Symlink(theirs, filepath.Join(sets, Release{selectorVersion(t, "1.34.1"), Host()}.folder())))
+	kit.Must(t, os.Symlink(theirs, filepath.Join(sets, Release{selectorVersion(t, "1.34.1"), Native()}.folder())))
 	r.mustUse("1.34")
 	if got := kit.Entries(t, theirs); !slices.Equal(got, envtestNames()) {
 		t.Errorf("the linked folder holds %v", got)
@@ -238,7 +238,7 @@ func TestTheSchedulerIsVerifiedAndCanBeSideloaded(t *testing.T) {
 	r, files := newRig(t), kit.Scripts("1.34.1")
 	files[Scheduler] = []byte(kit.Script(Scheduler, "1.34.1"))
 	r.Publish(t, "1.34.1", files)
-	r.Put("/v1.34.1/bin/"+Host().String()+"/kube-scheduler", []byte("tampered"))
+	r.Put("/v1.34.1/bin/"+Native().String()+"/kube-scheduler", []byte("tampered"))
 	_, err := r.fetcher().UseWithScheduler(t.Context(), selector(t, "1.34.1"))
 	kit.WantError(t, err, "checksum mismatch")
 	r.wantNothingStored()
@@ -251,7 +251,7 @@ func TestTheSchedulerIsVerifiedAndCanBeSideloaded(t *testing.T) {
 func TestLookingForWhatIsInstalledWritesNothing(t *testing.T) {
 	r := newRig(t)
 	kit.Setenv(t, "HOME="+t.TempDir(), "ENVTEST_INSTALLED_ONLY=1")
-	theirs := folder(t, filepath.Join(r.fetcher().alsoShelves[0], Release{selectorVersion(t, "1.34.1"), Host()}.folder()), "1.34.1", envtestNames()...)
+	theirs := folder(t, filepath.Join(r.fetcher().alsoShelves[0], Release{selectorVersion(t, "1.34.1"), Native()}.folder()), "1.34.1", envtestNames()...)
 	_, err := r.use("1.34.1")
 	kit.WantError(t, err, "lacks a working kube-controller-manager for")
 	if got := r.fetcher().InstalledManager(t.Context()); got != "" {

@@ -2,7 +2,7 @@
 // with what runs beside it, such as the controllers and the simulated nodes.
 //
 // Starting a cluster is a list of steps, which depends on how much of the cluster kcmenv
-// runs (see config.Host). A step that creates something pushes its clean-up onto a stack,
+// runs (see config.Mode). A step that creates something pushes its clean-up onto a stack,
 // and both Stop and a failed start unwind that stack.
 //
 // A cluster that the kcmenv command runs is a host: other processes can attach to it as
@@ -97,16 +97,16 @@ func newCluster(cfg config.Config, p *plane.Plane) *Cluster {
 	return c
 }
 
-// Start starts the parts of a cluster that cfg.Host calls for. If it fails, nothing is left running.
+// Start starts the parts of a cluster that cfg.Mode calls for. If it fails, nothing is left running.
 func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, error) {
 	c := newCluster(cfg, p)
-	steps := map[config.Host][]step{
+	steps := map[config.Mode][]step{
 		config.Own:      {c.readManifests, c.findBinaries, c.makeGuard, c.startPlane, c.connect, c.startEstablisher, c.startNodes, c.install, c.startOwnControllers, c.awaitScheduler, c.startFinisher, c.offer},
 		config.Existing: {c.readManifests, c.makeGuard, c.attach, c.connect, c.findHost, c.joinHost, c.meetExisting, c.install, c.takeGuestsBaseline},
 		config.Alone:    {c.makeGuard, c.attach, c.connect, c.findHost, c.startAlone},
 		config.Visited:  {c.makeGuard, c.attach, c.connect, c.learnVersion, c.findHost, c.joinHost},
 	}
-	if err := take(ctx, steps[cfg.Host]...); err != nil {
+	if err := take(ctx, steps[cfg.Mode]...); err != nil {
 		return nil, errors.Join(err, c.Stop())
 	}
 	c.reporter = &report.Reporter{Cluster: c.explainer(), Record: c.record, Guard: c.guard, Logger: c.logger, Namespaces: &c.namespaces}
@@ -215,7 +215,7 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 	c.onStop(neverFails(c.client.Close))
 	if c.server.Audit != nil {
 		c.server.Audit.FindOwnersWith(c.findOwner)
-	} else if c.config.Host == config.Alone || c.config.Host == config.Visited {
+	} else if c.config.Mode == config.Alone || c.config.Mode == config.Visited {
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
@@ -293,7 +293,7 @@ func (c *Cluster) explainer() explain.Cluster {
 	}
 	// A stand-in explains stuck objects only at the end, when the suite has stopped serving
 	// its webhooks. A dry run would then wrongly blame those webhooks.
-	if c.config.Host == config.Injected {
+	if c.config.Mode == config.Injected {
 		explainer.MayProbe = never
 	}
 	return explainer
@@ -302,7 +302,7 @@ func (c *Cluster) explainer() explain.Cluster {
 // Existing reports whether something else started the cluster and its controllers. Such a
 // cluster keeps running after Stop.
 func (c *Cluster) Existing() bool {
-	return c.config.Host == config.Existing || c.config.Host == config.Visited
+	return c.config.Mode == config.Existing || c.config.Mode == config.Visited
 }
 
 // Foreign reports whether the cluster is an existing one that no kcmenv process hosts.

@@ -49,7 +49,7 @@ func (c *Cluster) findBinaries(ctx context.Context) error {
 	}
 	fetcher.Status = binaries.PlainStatus{Out: c.logger.Stderr()}
 	var found binaries.Result
-	if c.config.Host == config.Injected {
+	if c.config.Mode == config.Injected {
 		found, err = fetcher.ResolveBeside(ctx, request, c.paths[binaries.APIServer])
 	} else {
 		found, err = fetcher.Resolve(ctx, request)
@@ -234,7 +234,7 @@ func (c *Cluster) status(controller string) controllers.Status {
 		return c.scheduler.Status()
 	} else if manager := c.Manager(); manager != nil {
 		return manager.Status(controller)
-	} else if c.config.Host == config.Injected && c.chosen.selection.Has(controller) {
+	} else if c.config.Mode == config.Injected && c.chosen.selection.Has(controller) {
 		return controllers.Status{State: controllers.Starting}
 	}
 	return controllers.Status{Controller: controller, State: controllers.Off}

@@ -76,7 +76,7 @@ func joinLines(lines []string) string {
 // exportArtifacts exports the logs if an artifacts folder is set. A failure is only a warning,
 // because CI sets ARTIFACTS for every job, and the export must not fail a passing suite.
 func (c *Cluster) exportArtifacts() {
-	if c.config.Artifacts == "" || c.guard == nil || c.config.Host == config.Alone || c.config.Host == config.Visited {
+	if c.config.Artifacts == "" || c.guard == nil || c.config.Mode == config.Alone || c.config.Mode == config.Visited {
 		return
 	}
 	// The temporary folder's name is unique among the environments that are running now.

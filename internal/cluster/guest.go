@@ -59,7 +59,7 @@ func (c *Cluster) followHostsAudit() (err error) {
 	}
 	c.onStop(c.server.Audit.Close)
 	// A shell command asks about what has already happened, so it reads the log from the start.
-	if c.config.Host == config.Visited {
+	if c.config.Mode == config.Visited {
 		return nil
 	}
 	c.server.Audit.FindOwnersWith(c.findOwner)

@@ -39,7 +39,7 @@ func (c *Cluster) offer(context.Context) error {
 // resetForShell resets the cluster for a shell command. It also restores the CRDs that the
 // cluster started with, because a suite that attaches replaces them with its own.
 func (c *Cluster) resetForShell(ctx context.Context) error {
-	if c.config.Host == config.Injected {
+	if c.config.Mode == config.Injected {
 		return c.Reset(ctx)
 	}
 	// Restore the CRDs first too, because a conversion webhook that nobody serves would

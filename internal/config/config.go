@@ -20,12 +20,12 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
-// A Host says which parts of a cluster kcmenv runs.
-type Host int
+// A Mode says which parts of a cluster kcmenv runs.
+type Mode int
 
 const (
 	// Own is a cluster that kcmenv starts and runs entirely.
-	Own Host = iota
+	Own Mode = iota
 	// Existing is somebody else's cluster, with controllers of its own.
 	Existing
 	// Alone is somebody else's API server, beside which kcmenv runs the controllers.
@@ -40,9 +40,9 @@ const (
 
 // Fields are the settings of an Environment, of a ControllerManager by itself, or of the command.
 type Fields struct {
-	// Host is the kind of cluster that the caller asks for. UseExistingCluster may turn Own or
+	// Mode is the kind of cluster that the caller asks for. UseExistingCluster may turn Own or
 	// Alone into Existing.
-	Host                      Host
+	Mode                      Mode
 	UseExistingCluster        *bool
 	StartTimeout, StopTimeout time.Duration
 	AttachOutput              bool
@@ -95,8 +95,8 @@ type Config struct {
 func Read(fields Fields) (Config, error) {
 	v := ReadVariables()
 	c := Config{Fields: fields, Variables: v}
-	if (c.Host == Own || c.Host == Alone) && v.UsesExisting(fields.UseExistingCluster) {
-		c.Host = Existing
+	if (c.Mode == Own || c.Mode == Alone) && v.UsesExisting(fields.UseExistingCluster) {
+		c.Mode = Existing
 	}
 	c.Lists = []controllers.List{
 		{Origin: "ControllerManager.Controllers", Text: strings.Join(fields.Manager.Controllers, ",")},
@@ -110,11 +110,11 @@ func Read(fields Fields) (Config, error) {
 	c.FastNamespaceDeletion, errs[0] = v.boolean("KCM_FAST_NAMESPACE_DELETION", fields.FastNamespaceDeletion)
 	c.FinishPodDeletion, errs[1] = v.boolean("KCM_FINISH_POD_DELETION", fields.FinishPodDeletion)
 	c.StartTimeout, errs[2] = v.timeout("KUBEBUILDER_CONTROLPLANE_START_TIMEOUT", fields.StartTimeout)
-	if c.Host != Existing {
+	if c.Mode != Existing {
 		c.StopTimeout, errs[3] = v.timeout("KUBEBUILDER_CONTROLPLANE_STOP_TIMEOUT", fields.StopTimeout)
 	}
 	c.Nodes, errs[4] = v.NodeCount("Nodes", fields.Nodes)
-	if c.Host == Injected {
+	if c.Mode == Injected {
 		c.Lists[0].Origin = "--controllers"
 		c.KeepCluster, errs[5] = v.boolean("KCM_KEEP_CLUSTER", false)
 	}
@@ -123,7 +123,7 @@ func Read(fields Fields) (Config, error) {
 }
 
 // HasNodes reports whether nodes are simulated, which they are only if kcmenv runs the API server.
-func (c Config) HasNodes() bool { return c.Nodes > 0 && (c.Host == Own || c.Host == Injected) }
+func (c Config) HasNodes() bool { return c.Nodes > 0 && (c.Mode == Own || c.Mode == Injected) }
 
 // Output returns where a process's two streams go, given the caller's writers.
 func (c Config) Output(out, err io.Writer) (io.Writer, io.Writer) {

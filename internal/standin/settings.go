@@ -45,7 +45,7 @@ func readSettings(dir string) (s Settings, _ error) {
 
 func (s Settings) fields(defaultIndexURL string) config.Fields {
 	return config.Fields{
-		Host: config.Injected, StartTimeout: startPatience,
+		Mode: config.Injected, StartTimeout: startPatience,
 		Nodes: s.Nodes, FastNamespaceDeletion: s.FastNamespaceDeletion, FinishPodDeletion: s.FinishPodDeletion,
 		Binaries: binaries.Request{Download: s.Version != "", Version: s.Version}, DefaultIndexURL: defaultIndexURL,
 		Manager: config.Manager{Controllers: []string{s.Controllers}, Args: envtest.EmptyArguments()},
