@@ -12,7 +12,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/config"
-	"github.com/kcmenv/envtest-kcm/internal/ledger"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
@@ -48,9 +47,8 @@ type ControllerManager struct {
 // managerLifecycle is a ControllerManager's private state.
 type managerLifecycle struct {
 	gate
-	// filled remembers what Path was before Start filled it in, so that the next Start can
-	// restore it.
-	filled ledger.Ledger
+	// givenPath is what Path was before Start set it to filledPath.
+	givenPath, filledPath string
 	// home is the cluster of the enclosing Environment, while that is running. alone is the cluster
 	// that Start made for an API server that something else started. gate.mu guards both.
 	home, alone *cluster.Cluster
@@ -93,10 +91,19 @@ func (l *managerLifecycle) stopAlone() error {
 }
 
 func (m *ControllerManager) fillPath(c *cluster.Cluster) {
-	filled := &m.lifecycle().filled
-	ledger.Watch(filled, &m.Path)
+	l := m.lifecycle()
+	l.givenPath = m.Path
 	m.Path = cmp.Or(c.ManagerBinary(), m.Path)
-	filled.Seal()
+	l.filledPath = m.Path
+}
+
+// restorePath undoes fillPath, unless the caller has set Path since.
+func (m *ControllerManager) restorePath() {
+	l := m.lifecycle()
+	if m.Path == l.filledPath {
+		m.Path = l.givenPath
+	}
+	l.givenPath, l.filledPath = "", ""
 }
 
 // Configure returns the extra flags for kube-controller-manager, for the caller to change
@@ -128,7 +135,7 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	home, _ := l.clusters()
 	atHome := home != nil && home.Serves(cfg)
 	if !atHome {
-		l.filled.Revert()
+		m.restorePath()
 	}
 	settings, err := config.Read(m.fields())
 	switch {

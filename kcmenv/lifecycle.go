@@ -69,7 +69,7 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	copyFields(&fields, *e)
 	l.plane = plane.New(fields, l.plane)
 	copyFields(e, l.plane.Fields())
-	manager.filled.Revert()
+	e.ControllerManager.restorePath()
 	cfg, err := config.Read(e.fields(l.extras))
 	var c *cluster.Cluster
 	if err == nil {

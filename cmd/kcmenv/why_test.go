@@ -20,7 +20,6 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/process"
-	"github.com/kcmenv/envtest-kcm/internal/socket"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
@@ -98,7 +97,7 @@ func TestWhy(t *testing.T) {
 	if other := asOrdinaryUser(t, dir, []string{"KUBECONFIG=" + kubeconfig}, "reset"); other.SysProcAttr != nil {
 		other.fails("refusing to reset")
 	}
-	sockets := socket.Find(attach.Port(host.config))
+	sockets := process.FindSockets(attach.Port(host.config))
 	info, err := os.Stat(filepath.Dir(sockets[0]))
 	if kit.Must(t, err); info.Mode().Perm() != 0o700 {
 		t.Errorf("the socket's folder has the mode %s", info.Mode())
@@ -116,7 +115,7 @@ func whyElsewhere(t *testing.T, hostsSocket string) {
 	guard, err := process.NewGuard(t.TempDir(), "")
 	kit.Must(t, err)
 	defer guard.Close()
-	listener, err := socket.Listen(guard, attach.Port(foreign.Config))
+	listener, err := guard.Listen(attach.Port(foreign.Config))
 	kit.Must(t, err)
 	kit.Must(t, listener.Close())
 	kit.Must(t, os.Symlink(hostsSocket, listener.Addr().String()))

@@ -12,7 +12,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
-	"github.com/kcmenv/envtest-kcm/internal/socket"
+	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
 // Find connects to the host of the cluster that config points to, and returns nil if the
@@ -23,7 +23,7 @@ import (
 // UID for the default namespace as client sees, and the server at config's address must
 // present the certificate that the host expects and accept the host's credentials.
 func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger *logging.Logger) *Guest {
-	for _, path := range socket.Find(Port(config)) {
+	for _, path := range process.FindSockets(Port(config)) {
 		g := newGuest(path)
 		err := g.prove(ctx, config, client)
 		if err == nil {

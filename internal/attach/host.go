@@ -16,7 +16,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/process"
-	"github.com/kcmenv/envtest-kcm/internal/socket"
 	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
@@ -68,7 +67,7 @@ type server struct {
 // Serve accepts guests until stop is called. port is the API server's port, by which guests
 // find the socket.
 func (h Host) Serve(guard *process.Guard, port string) (stop func() error, _ error) {
-	listener, err := socket.Listen(guard, port)
+	listener, err := guard.Listen(port)
 	if err != nil {
 		return nil, err
 	}

@@ -9,7 +9,7 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"github.com/kcmenv/envtest-kcm/internal/private"
+	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
 const (
@@ -64,7 +64,7 @@ func defaultStore(root string) Store {
 func (s Store) makeFallback() (Store, error) {
 	if err := os.Mkdir(s.fallback, 0o700); err != nil && !errors.Is(err, fs.ErrExist) {
 		return Store{}, fmt.Errorf("the temporary folder cannot be used instead: %w", err)
-	} else if !private.IsFolder(s.fallback) {
+	} else if !process.IsPrivate(s.fallback) {
 		return Store{}, fmt.Errorf("%s cannot be used instead, because it is not a folder of yours with mode 0700", s.fallback)
 	}
 	return StoreAt(s.fallback), nil
@@ -76,7 +76,7 @@ func (s Store) places() (places []Store) {
 	if s.err == nil {
 		places = append(places, Store{sets: s.sets, work: s.work})
 	}
-	if private.IsFolder(s.fallback) {
+	if process.IsPrivate(s.fallback) {
 		places = append(places, StoreAt(s.fallback))
 	}
 	return places

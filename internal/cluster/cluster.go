@@ -27,8 +27,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
-	"github.com/kcmenv/envtest-kcm/internal/establish"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
+	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
@@ -73,7 +73,7 @@ type Cluster struct {
 	scheme          *runtime.Scheme
 	reporter        *report.Reporter
 	// establisher is nil if the API server establishes its own CRDs.
-	establisher *establish.Establisher
+	establisher *kcm.Establisher
 	// guest is nil unless another kcmenv process runs the cluster.
 	guest *attach.Guest
 	// simulator and scheduler are nil without simulated nodes.
@@ -234,7 +234,7 @@ func (c *Cluster) findOwner(owner metav1.OwnerReference) (kube.Object, error) {
 
 func (c *Cluster) startEstablisher(context.Context) error {
 	if c.server.LeavesEstablishing {
-		c.establisher = establish.Start(c.client)
+		c.establisher = kcm.StartEstablisher(c.client)
 		c.onStop(neverFails(c.establisher.Stop))
 	}
 	return nil

@@ -22,7 +22,7 @@ func Etcd(given Given) map[string]string {
 const oldestCounting, newestCounting = 30, 38
 
 // LeaveEstablishing returns the flags that make an API server wait five seconds before
-// it establishes a CRD, so that package establish can do so first. It returns none
+// it establishes a CRD, so that kcm.Establisher can do so first. It returns none
 // where they could do harm.
 func LeaveEstablishing(given Given, minor int) map[string]string {
 	// The only other use of --apiserver-count is in the master-count endpoint reconciler.

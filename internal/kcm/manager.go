@@ -23,7 +23,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
-	"github.com/kcmenv/envtest-kcm/internal/establish"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -48,7 +47,7 @@ type Options struct {
 
 	// Establisher is nil unless this process establishes the CRDs. Audit is nil unless kcmenv
 	// configured the API server's audit log.
-	Establisher *establish.Establisher
+	Establisher *Establisher
 	Audit       *audit.Log
 
 	Guard *process.Guard
@@ -134,7 +133,7 @@ func (m *Manager) start(ctx context.Context) error {
 func (m *Manager) followCRDs(lifetime context.Context) (listed func(context.Context) error) {
 	first := make(chan error, 1)
 	if m.collector != nil && m.options.Establisher != nil {
-		m.options.Establisher.SetGate(func(ctx context.Context, crd types.UID) {
+		m.options.Establisher.setGate(func(ctx context.Context, crd types.UID) {
 			ctx, cancel := context.WithCancel(ctx)
 			defer cancel()
 			defer context.AfterFunc(lifetime, cancel)()

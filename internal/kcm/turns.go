@@ -112,7 +112,7 @@ func (c *collector) resume() {
 	c.Resume()
 }
 
-// awaitAware is the establish.Gate for the collector. It returns once the collector has been told
+// awaitAware is the Establisher's gate for the collector. It returns once the collector has been told
 // of the CRD, and any process that was started before that has ended.
 func (c *collector) awaitAware(ctx context.Context, uid types.UID) {
 	for ctx.Err() == nil {

@@ -10,7 +10,6 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
-	"github.com/kcmenv/envtest-kcm/internal/establish"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
@@ -93,7 +92,7 @@ func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
 			kit.Must(t, err)
 			defer log.Close()
 			kit.Must(t, log.Sync())
-			r.Audit, r.Establisher = log, &establish.Establisher{}
+			r.Audit, r.Establisher = log, &Establisher{}
 			r.next()
 			r.readySince = time.Now()
 			r.workedUntil(r.readySince.Add(test.worked))

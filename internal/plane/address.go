@@ -12,7 +12,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/flags"
-	"github.com/kcmenv/envtest-kcm/internal/ledger"
 )
 
 const loopback = "127.0.0.1"
@@ -36,10 +35,10 @@ func addressesOf(env envtest.Environment) addresses {
 	return a
 }
 
-func (p *Plane) watchAddresses(l *ledger.Ledger) {
-	ledger.Watch(l, &p.server().Address, &p.server().Port)
-	ledger.Watch(l, &p.server().SecurePort)
-	ledger.Watch(l, &p.etcd().URL)
+func (p *Plane) watchAddresses(l *ledger) {
+	watch(l, &p.server().Address, &p.server().Port)
+	watch(l, &p.server().SecurePort)
+	watch(l, &p.etcd().URL)
 }
 
 // settleAddresses gives envtest both an address and a port for the API server, if the caller gave

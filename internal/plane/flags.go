@@ -7,7 +7,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/flags"
-	"github.com/kcmenv/envtest-kcm/internal/ledger"
 )
 
 func (p *Plane) serverFlags() flags.Given {
@@ -18,16 +17,16 @@ func (p *Plane) etcdFlags() flags.Given {
 	return flags.Given{Configured: p.etcd().Configure(), Legacy: p.etcd().Args}
 }
 
-func watchFlags(l *ledger.Ledger, args *envtest.Arguments, names ...string) {
+func watchFlags(l *ledger, args *envtest.Arguments, names ...string) {
 	for _, name := range names {
-		ledger.Track(l, func() envtest.Arg { return args.Get(name) }, func(arg envtest.Arg) { args.SetRaw(name, arg) })
+		track(l, func() envtest.Arg { return args.Get(name) }, func(arg envtest.Arg) { args.SetRaw(name, arg) })
 	}
 }
 
 // watchLegacyArgs adds the deprecated Args fields, and the flags that they set, to a ledger.
 // envtest moves those flags into Configure, with their templates rendered for one launch only.
-func (p *Plane) watchLegacyArgs(l *ledger.Ledger) {
-	ledger.Watch(l, &p.server().Args, &p.etcd().Args)
+func (p *Plane) watchLegacyArgs(l *ledger) {
+	watch(l, &p.server().Args, &p.etcd().Args)
 	for _, given := range []flags.Given{p.serverFlags(), p.etcdFlags()} {
 		watchFlags(l, given.Configured, given.LegacyNames()...)
 	}

@@ -16,7 +16,6 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/ledger"
 	"github.com/kcmenv/envtest-kcm/internal/manifest"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
@@ -43,13 +42,13 @@ func (p *Plane) ReadManifests() (err error) {
 	for _, hook := range hooks.MutatingWebhooks {
 		hook.UID, hook.ResourceVersion = "", ""
 		for i := range hook.Webhooks {
-			ledger.Watch(&p.filled, &hook.Webhooks[i].ClientConfig)
+			watch(&p.filled, &hook.Webhooks[i].ClientConfig)
 		}
 	}
 	for _, hook := range hooks.ValidatingWebhooks {
 		hook.UID, hook.ResourceVersion = "", ""
 		for i := range hook.Webhooks {
-			ledger.Watch(&p.filled, &hook.Webhooks[i].ClientConfig)
+			watch(&p.filled, &hook.Webhooks[i].ClientConfig)
 		}
 	}
 	crds.Paths, crds.ErrorIfPathMissing = append(append([]string{}, crds.Paths...), env.CRDDirectoryPaths...), env.ErrorIfCRDPathMissing

@@ -19,7 +19,6 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/ledger"
 )
 
 // A Plane is the control plane of one run of an Environment, from Start to Stop. It holds the
@@ -28,10 +27,10 @@ type Plane struct {
 	env envtest.Environment
 	// filled tracks the fields that callers read back, even after Stop. The next run reverts them,
 	// because their paths, certificates and resource versions would spoil it.
-	filled ledger.Ledger
+	filled ledger
 	// lent tracks the fields that make sense only during this run, such as its
 	// folders. Stop reverts them.
-	lent ledger.Ledger
+	lent ledger
 	// previous is where the run before this one listened.
 	previous addresses
 
@@ -50,21 +49,21 @@ func New(fields envtest.Environment, previous *Plane) *Plane {
 	if previous != nil {
 		p.previous = addressesOf(fields)
 		previous.env = fields
-		previous.filled.Revert()
+		previous.filled.revert()
 		p.env = previous.env
 	}
 	env, crds, hooks := &p.env, &p.env.CRDInstallOptions, &p.env.WebhookInstallOptions
-	ledger.Watch(&p.filled, &env.Config)
-	ledger.Watch(&p.filled, &crds.Scheme)
-	ledger.Watch(&p.filled, &crds.WebhookOptions)
-	ledger.Watch(&p.filled, &hooks.LocalServingPort)
-	ledger.Watch(&p.filled, &hooks.LocalServingHost, &hooks.LocalServingCertDir, &env.ControlPlane.KubectlPath)
-	ledger.Watch(&p.filled, &env.KubeConfig, &hooks.LocalServingCAData)
-	ledger.WatchSlice(&p.filled, &env.CRDs)
-	ledger.WatchSlice(&p.filled, &crds.CRDs)
-	ledger.WatchSlice(&p.filled, &crds.Paths)
-	ledger.WatchSlice(&p.filled, &hooks.MutatingWebhooks)
-	ledger.WatchSlice(&p.filled, &hooks.ValidatingWebhooks)
+	watch(&p.filled, &env.Config)
+	watch(&p.filled, &crds.Scheme)
+	watch(&p.filled, &crds.WebhookOptions)
+	watch(&p.filled, &hooks.LocalServingPort)
+	watch(&p.filled, &hooks.LocalServingHost, &hooks.LocalServingCertDir, &env.ControlPlane.KubectlPath)
+	watch(&p.filled, &env.KubeConfig, &hooks.LocalServingCAData)
+	watchSlice(&p.filled, &env.CRDs)
+	watchSlice(&p.filled, &crds.CRDs)
+	watchSlice(&p.filled, &crds.Paths)
+	watchSlice(&p.filled, &hooks.MutatingWebhooks)
+	watchSlice(&p.filled, &hooks.ValidatingWebhooks)
 	return p
 }
 
@@ -74,8 +73,8 @@ func (p *Plane) Fields() envtest.Environment { return p.env }
 // Seal marks the end of the start. Any later change to the fields is the caller's,
 // and is not reverted.
 func (p *Plane) Seal() {
-	p.filled.Seal()
-	p.lent.Seal()
+	p.filled.seal()
+	p.lent.seal()
 }
 
 // Attach uses the API server of the Config field, or else of the usual kubeconfig.
@@ -123,7 +122,7 @@ func (p *Plane) Stop() error {
 	for _, part := range slices.Backward(p.parts) {
 		errs = append(errs, part.finish())
 	}
-	p.lent.Revert()
+	p.lent.revert()
 	return errors.Join(errs...)
 }
 

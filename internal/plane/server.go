@@ -26,7 +26,7 @@ type Server struct {
 	CollectorUser, ManagerUser kube.Identity
 	// Audit is nil unless kcmenv configured the audit log.
 	Audit *audit.Log
-	// LeavesEstablishing is set if the server waits for package establish to establish its CRDs.
+	// LeavesEstablishing is set if the server waits for a kcm.Establisher to establish its CRDs.
 	LeavesEstablishing bool
 	// Facts returns what the server's flags say now, or nothing if they are unknown.
 	Facts func() flags.ServerFacts

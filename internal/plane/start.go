@@ -19,7 +19,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/ledger"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
@@ -75,8 +74,8 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 // fill sets the fields that envtest's Start would.
 func (p *Plane) fill(o Options) {
 	env, server, etcd, c := &p.env, p.server(), p.etcd(), o.Config
-	ledger.Watch(&p.filled, &server.Path, &etcd.Path)
-	ledger.Watch(&p.filled, &server.Out, &server.Err, &etcd.Out, &etcd.Err)
+	watch(&p.filled, &server.Path, &etcd.Path)
+	watch(&p.filled, &server.Out, &server.Err, &etcd.Out, &etcd.Err)
 	p.watchAddresses(&p.filled)
 	etcd.Path, server.Path, env.ControlPlane.KubectlPath = o.Paths[binaries.Etcd], o.Paths[binaries.APIServer], o.Paths[binaries.Kubectl]
 	env.ControlPlaneStartTimeout, env.ControlPlaneStopTimeout, env.AttachControlPlaneOutput = c.StartTimeout, c.StopTimeout, c.AttachOutput
@@ -119,7 +118,7 @@ func (p *Plane) lendFolder(field *string, guard *process.Guard, name string) err
 	if *field != "" {
 		return nil
 	}
-	ledger.Watch(&p.lent, field)
+	watch(&p.lent, field)
 	*field = filepath.Join(guard.Dir(), name)
 	return os.Mkdir(*field, 0o700)
 }
@@ -129,17 +128,17 @@ func (p *Plane) lendFolder(field *string, guard *process.Guard, name string) err
 func (p *Plane) launch(ctx context.Context, o Options) error {
 	// The paths and writers are replaced only for the launch. Afterwards, callers must find their
 	// own writers, and the real binaries, in the fields.
-	var borrowed ledger.Ledger
-	defer borrowed.Revert()
+	var borrowed ledger
+	defer borrowed.revert()
 	for _, part := range p.parts {
-		ledger.Watch(&borrowed, part.out, part.err)
-		ledger.Watch(&borrowed, part.path)
+		watch(&borrowed, part.out, part.err)
+		watch(&borrowed, part.path)
 		*part.path = part.quickToHelp(ctx)
 		*part.out, *part.err = part.log.Tee(*part.out), part.log.Tee(*part.err)
 	}
 	defer context.AfterFunc(ctx, o.Guard.AbortWrappers)()
 	for attempt, began := 1, time.Now(); ; attempt++ {
-		var tried ledger.Ledger
+		var tried ledger
 		p.watchAddresses(&tried)
 		p.watchLegacyArgs(&tried)
 		if err := cmp.Or(p.settleAddresses(), p.checkExistingCertificate()); err != nil {
@@ -158,7 +157,7 @@ func (p *Plane) launch(ctx context.Context, o Options) error {
 			return err
 		}
 		o.Logger.Info("the control plane failed to start; trying again", "reason", err.Error())
-		tried.Revert()
+		tried.revert()
 	}
 }
 

@@ -16,7 +16,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/process"
-	"github.com/kcmenv/envtest-kcm/internal/socket"
 )
 
 const (
@@ -73,7 +72,7 @@ func NewSession(settings Settings, stderr io.Writer) (_ *Session, err error) {
 		return nil, fmt.Errorf("make a temporary folder: %w; set TMPDIR to a writable one", err)
 	}
 	dir := filepath.Join(s.guard.Dir(), "stand-ins")
-	if s.listener, err = socket.Listen(s.guard, "inject"); err != nil {
+	if s.listener, err = s.guard.Listen("inject"); err != nil {
 		return nil, errors.Join(err, s.guard.Close())
 	}
 	settings.Socket = s.listener.Addr().String()

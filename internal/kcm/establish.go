@@ -1,14 +1,4 @@
-// Package establish marks new CRDs as established, in the API server's place.
-//
-// While a CRD's Established condition is less than two seconds old, the API server delays each
-// create of that kind by two seconds, so that other API servers can catch up. A test cluster has no
-// others. Backdating the condition afterwards would be too late for a quick client, and would make
-// that client's own update of the CRD conflict.
-//
-// So the API server is told that it has a peer, which makes it wait five seconds before it
-// establishes a CRD. This package writes the same condition first, with an earlier time. If this
-// process is paused, the API server establishes the CRD itself.
-package establish
+package kcm
 
 import (
 	"context"
@@ -33,11 +23,20 @@ const (
 	parallelWrites = 2
 )
 
-// A Gate blocks until a CRD may be established, or until ctx ends.
-type Gate func(ctx context.Context, crd types.UID)
+// A gate blocks until a CRD may be established, or until ctx ends.
+type gate func(ctx context.Context, crd types.UID)
 
-// An Establisher watches and establishes the CRDs of an API server that was started with the flags
-// from flags.LeaveEstablishing.
+// An Establisher marks new CRDs as established, in the API server's place. The zero value leaves
+// that to the API server.
+//
+// While a CRD's Established condition is less than two seconds old, the API server delays each
+// create of that kind by two seconds, so that other API servers can catch up. A test cluster has no
+// others. Backdating the condition afterwards would be too late for a quick client, and would make
+// that client's own update of the CRD conflict.
+//
+// So flags.LeaveEstablishing tells the API server that it has a peer, which makes it wait five
+// seconds before it establishes a CRD. The Establisher writes the same condition first, with an
+// earlier time. If this process is paused, the API server establishes the CRD itself.
 type Establisher struct {
 	client  *kube.Client
 	stop    context.CancelFunc
@@ -45,13 +44,13 @@ type Establisher struct {
 	slots   chan struct{}
 
 	mu   sync.Mutex
-	gate Gate
+	gate gate
 	// abandon cancels, for each CRD, the work that was begun for its last observed state.
 	abandon map[types.UID]context.CancelFunc
 }
 
-// Start starts an Establisher in the background, and returns at once.
-func Start(client *kube.Client) *Establisher {
+// StartEstablisher starts an Establisher in the background, and returns at once.
+func StartEstablisher(client *kube.Client) *Establisher {
 	lifetime, stop := context.WithCancel(context.Background())
 	e := &Establisher{client: client, stop: stop, slots: make(chan struct{}, parallelWrites), abandon: map[types.UID]context.CancelFunc{}}
 	e.background(func() {
@@ -62,14 +61,16 @@ func Start(client *kube.Client) *Establisher {
 	return e
 }
 
+func (e *Establisher) active() bool { return e.client != nil }
+
 // Stop ends all work, and waits for it.
 func (e *Establisher) Stop() {
 	e.stop()
 	e.running.Wait()
 }
 
-// SetGate makes each CRD that is observed from now on wait for gate before it is established.
-func (e *Establisher) SetGate(gate Gate) {
+// setGate makes each CRD that is observed from now on wait for gate before it is established.
+func (e *Establisher) setGate(gate gate) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	e.gate = gate

@@ -1,8 +1,13 @@
 //go:build !unix
 
-package private
+package process
 
-import "io/fs"
+import (
+	"io/fs"
+	"os"
+)
 
 // isOwn is always true here, because each user has a temporary folder of their own.
 func isOwn(fs.FileInfo) bool { return true }
+
+func socketParents() []string { return []string{os.TempDir()} }

@@ -1,6 +1,6 @@
 //go:build unix
 
-package socket
+package process
 
 import (
 	"fmt"
@@ -9,22 +9,21 @@ import (
 	"slices"
 	"testing"
 
-	"github.com/kcmenv/envtest-kcm/internal/process"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
 func TestOnlyAPrivateFolderIsFound(t *testing.T) {
-	guard, err := process.NewGuard(t.TempDir(), "")
+	guard, err := NewGuard(t.TempDir(), "")
 	kit.Must(t, err)
 	defer guard.Close()
 	label := fmt.Sprint("test", os.Getpid())
-	listener, err := Listen(guard, label)
+	listener, err := guard.Listen(label)
 	kit.Must(t, err)
 	defer listener.Close()
 	path := listener.Addr().String()
 	want := func(situation string, paths ...string) {
 		t.Helper()
-		if found := Find(label); !slices.Equal(found, paths) {
+		if found := FindSockets(label); !slices.Equal(found, paths) {
 			t.Errorf("%s: found %q, want %q", situation, found, paths)
 		}
 	}
