@@ -72,15 +72,12 @@ type Cluster struct {
 	client          *kube.Client
 	scheme          *runtime.Scheme
 	reporter        *report.Reporter
-	// establisher is nil if the API server establishes its own CRDs.
-	establisher *kcm.Establisher
+	establisher     *kcm.Establisher
 	// guest is nil unless another kcmenv process runs the cluster.
-	guest *attach.Guest
-	// simulator and scheduler are nil without simulated nodes.
-	simulator *nodes.Simulator
-	scheduler *nodes.Scheduler
-	finisher  *sweep.Finisher
-	baseline  sweep.Baseline
+	guest    *attach.Guest
+	nodes    nodes.Nodes
+	finisher *sweep.Finisher
+	baseline sweep.Baseline
 
 	mu sync.Mutex
 	// running can change after Start, because a test may stop and restart the controllers.
@@ -91,7 +88,7 @@ type Cluster struct {
 }
 
 func newCluster(cfg config.Config, p *plane.Plane) *Cluster {
-	c := &Cluster{config: cfg, plane: p, logger: cmp.Or(cfg.Logger, logging.New()), started: make(chan struct{})}
+	c := &Cluster{config: cfg, plane: p, logger: cmp.Or(cfg.Logger, logging.New()), nodes: nodes.None{}, establisher: &kcm.Establisher{}, started: make(chan struct{})}
 	c.record = audit.NewRecord(c.logger)
 	c.record.Listener = cfg.Listener
 	return c
@@ -268,10 +265,7 @@ func (c *Cluster) startOwnControllers(ctx context.Context) error {
 }
 
 func (c *Cluster) startFinisher(context.Context) error {
-	cluster := sweep.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record}
-	if c.simulator != nil {
-		cluster.Nodes = c.simulator
-	}
+	cluster := sweep.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record, Nodes: c.nodes}
 	c.finisher = sweep.NewFinisher(cluster)
 	c.onStop(neverFails(c.finisher.Stop))
 	if c.config.FastNamespaceDeletion {

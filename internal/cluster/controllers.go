@@ -230,8 +230,8 @@ func (c *Cluster) status(controller string) controllers.Status {
 		return c.guest.Status(controller)
 	} else if c.Existing() {
 		return controllers.Status{State: controllers.Working}
-	} else if controller == binaries.Scheduler && c.scheduler != nil {
-		return c.scheduler.Status()
+	} else if controller == binaries.Scheduler {
+		return c.nodes.SchedulerStatus()
 	} else if manager := c.Manager(); manager != nil {
 		return manager.Status(controller)
 	} else if c.config.Mode == config.Injected && c.chosen.selection.Has(controller) {

@@ -18,32 +18,31 @@ import (
 // startNodes registers the simulated nodes and starts the scheduler, without waiting for
 // it. It must run before the caller's webhooks are installed, because those are not served
 // yet and could refuse a node.
-func (c *Cluster) startNodes(ctx context.Context) (err error) {
-	if !c.config.HasNodes() {
-		return nil
-	}
-	ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
-	defer cancel()
-	facts := c.server.Facts()
-	if c.simulator, err = nodes.Start(ctx, c.client, c.config.Nodes, facts.IPFamilies()); err != nil {
-		return fmt.Errorf("simulate the nodes: %w", err)
-	}
-	c.onStop(neverFails(c.simulator.Stop))
+func (c *Cluster) startNodes(ctx context.Context) error {
 	out, errOut := c.config.Output(nil, nil)
-	c.scheduler, err = nodes.StartScheduler(nodes.SchedulerOptions{
-		Binary: c.schedulerBinary, Server: facts, Client: c.client, Config: c.server.Scheduler, Out: out, Err: errOut, Guard: c.guard, Logger: c.logger,
+	started, err := nodes.Start(ctx, nodes.Options{
+		Count: c.config.Nodes, Server: c.server.Facts(), Client: c.client,
+		SchedulerBinary: c.schedulerBinary, SchedulerConfig: c.server.Scheduler, Out: out, Err: errOut,
+		Guard: c.guard, Timeout: c.config.StartTimeout, Logger: c.logger,
 	})
-	if err == nil {
-		c.onStop(c.scheduler.Stop)
+	if err != nil {
+		return err
 	}
-	return err
+	c.nodes = started
+	c.onStop(started.Stop)
+	return nil
 }
 
-func (c *Cluster) awaitScheduler(ctx context.Context) error {
-	if c.scheduler == nil {
-		return nil
-	}
-	return c.scheduler.AwaitStart(ctx, c.config.StartTimeout)
+func (c *Cluster) awaitScheduler(ctx context.Context) error { return c.nodes.AwaitStart(ctx) }
+
+type ownNodes struct{ nodes.Nodes }
+
+func (n ownNodes) SetPodState(ctx context.Context, target kube.Object, state kubelet.State) error {
+	return n.Steer(ctx, nodes.Wish{Target: target, PodState: state}, &nodes.Journal{})
+}
+
+func (n ownNodes) SetNodeReady(ctx context.Context, name string, ready bool) error {
+	return n.Steer(ctx, nodes.NodeWish(name, ready), &nodes.Journal{})
 }
 
 // simulated returns the simulated nodes, or an error that says why there are none.
@@ -55,10 +54,8 @@ func (c *Cluster) simulated() (attach.Nodes, error) {
 		return nil, errors.New("the attached cluster has no simulated nodes; " + startItWith(c.guest.Verb, "--nodes 3"))
 	case c.Existing():
 		return nil, errors.New("kcmenv does not simulate the nodes of an existing cluster; unset UseExistingCluster and USE_EXISTING_CLUSTER, and set Nodes or KCM_NODES")
-	case c.simulator == nil:
-		return nil, errors.New("the cluster has no simulated nodes; set Nodes or KCM_NODES, such as to 3, before Start")
 	default:
-		return c.simulator, nil
+		return ownNodes{c.nodes}, nil
 	}
 }
 

@@ -7,6 +7,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/supervisor"
 )
 
 const (
@@ -20,6 +21,7 @@ const (
 
 // A collector runs the garbage collector's process, and restarts it as the CRDs change.
 type collector struct {
+	Options
 	*program
 	arrivals
 	crds *crds
@@ -29,10 +31,10 @@ type collector struct {
 	hasRun                bool
 }
 
-func newCollector(p *program, starting *progress) *collector {
+func newCollector(o Options, p *program, starting *progress) *collector {
 	never := time.Unix(0, 0)
 	return &collector{
-		program: p, crds: newCRDs(starting),
+		Options: o, program: p, crds: newCRDs(starting),
 		arrivals: arrivals{caughtUp: never, surelyCaughtUp: never, heard: make(chan struct{}), turnDue: make(chan struct{}, 1)},
 	}
 }
@@ -59,31 +61,32 @@ func (c *collector) crdChanged(removed bool) {
 	})
 }
 
-// run runs the garbage collector's process once, until ctx ends.
-func (c *collector) run(ctx context.Context) error {
+// prepare gets the API server ready for one launch of the garbage collector.
+func (c *collector) prepare(ctx context.Context) supervisor.Run {
 	if c.hasRun {
 		kube.Sleep(ctx, quietAfterCRD)
 	}
 	c.hasRun = true
-	c.Client.AwaitHealth(ctx)
 	api := c.crds.awaitDiscovery(ctx, c.Client)
 	stall := c.crds.warm(ctx, c.Client, api)
-	return c.Guard.RunWith(ctx, c.command, func(ctx context.Context, p *process.Process) error {
-		err := p.AwaitLog(ctx, func(lines string) (bool, error) {
-			return strings.Contains(lines, collectorReady), skippedError(lines, c.selection)
-		})
-		if err == nil {
-			c.mu.Lock()
-			c.readySince = time.Now()
-			c.mu.Unlock()
-			c.SetReady(ctx)
-			c.collectStranded(ctx)
-		}
-		return err
-	}, func(ctx context.Context, _ *process.Process) error {
-		c.watchConversions(ctx, api, stall)
-		return nil
+	return supervisor.Run{
+		AwaitReady: c.awaitProcess,
+		OnceReady:  c.collectStranded,
+		Throughout: func(ctx context.Context) { c.watchConversions(ctx, api, stall) },
+	}
+}
+
+func (c *collector) awaitProcess(ctx context.Context, p *process.Process) error {
+	err := p.AwaitLog(ctx, func(lines string) (bool, error) {
+		return strings.Contains(lines, collectorReady), skippedError(lines, c.selection)
 	})
+	if err != nil {
+		return err
+	}
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.readySince = time.Now()
+	return nil
 }
 
 // watchConversions reports a conversion webhook that fails. When the webhook recovers, it restarts

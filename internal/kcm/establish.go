@@ -65,7 +65,9 @@ func (e *Establisher) active() bool { return e.client != nil }
 
 // Stop ends all work, and waits for it.
 func (e *Establisher) Stop() {
-	e.stop()
+	if e.active() {
+		e.stop()
+	}
 	e.running.Wait()
 }
 

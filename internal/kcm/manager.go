@@ -11,22 +11,22 @@ import (
 	"fmt"
 	"io"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/supervisor"
 )
 
 // Options are what Start needs.
@@ -45,8 +45,6 @@ type Options struct {
 	Client            *kube.Client
 	Collector, Others *rest.Config
 
-	// Establisher is nil unless this process establishes the CRDs. Audit is nil unless kcmenv
-	// configured the API server's audit log.
 	Establisher *Establisher
 	Audit       *audit.Log
 
@@ -58,133 +56,128 @@ type Options struct {
 
 // A Manager runs the kube-controller-manager processes.
 type Manager struct {
-	options   Options
+	options Options
+	// collector is nil if the garbage collector is not among the controllers.
 	collector *collector
-	others    *program
-	progress  progress
+	// programs holds the processes, the collector's among them.
+	programs []*program
+	progress progress
 
 	stop    context.CancelFunc
 	running sync.WaitGroup
-	// started is set once Start has succeeded. Until then, a process's death is Start's
-	// error, and is not logged.
-	started atomic.Bool
+}
+
+// A program is one of the two kube-controller-manager processes.
+type program struct {
+	*supervisor.Component
+	selection controllers.Selection
 }
 
 // Start starts the controllers, and returns once they work.
 func Start(ctx context.Context, o Options) (*Manager, error) {
-	collecting, others := o.Controllers.Split()
-	m := &Manager{options: o}
-	var err error
-	if !others.Empty() {
-		m.others, err = newProgram(o, "kube-controller-manager", others, o.Others)
-	}
-	if !collecting.Empty() && err == nil {
-		var p *program
-		p, err = newProgram(o, "kube-controller-manager-gc", collecting, o.Collector)
-		m.collector = newCollector(p, &m.progress)
-	}
-	if err != nil {
-		return nil, err
-	}
-	ctx, cancel := m.progress.patient(ctx, o.Timeout, fmt.Errorf("%w after %s without progress; %s", errNotReady, o.Timeout, cure.RaiseTimeout))
+	lifetime, stop := context.WithCancel(context.Background())
+	m := &Manager{options: o, stop: stop}
+	ctx, cancel := m.progress.patient(ctx, o.Timeout, fmt.Errorf("%w after %s without progress; %s", supervisor.ErrNotReady, o.Timeout, cure.RaiseTimeout))
 	defer cancel()
-	if err := m.start(ctx); err != nil {
+	if err := m.start(ctx, lifetime); err != nil {
 		_ = m.Stop() // Stop's error could only repeat err.
 		return nil, err
 	}
-	m.started.Store(true)
 	return m, nil
 }
 
-func (m *Manager) start(ctx context.Context) error {
-	lifetime, stop := context.WithCancel(context.Background())
-	m.stop = stop
-	listed := m.followCRDs(lifetime)
-	group, ctx := errgroup.WithContext(ctx)
-	if m.others != nil {
-		group.Go(func() error {
-			m.supervise(lifetime, m.others, m.others.runOthers, "namespaces and volume claims will not finish deleting")
-			if err := m.others.awaitStart(ctx); err != nil {
-				return err
-			}
-			return awaitSetUp(ctx, m.options.Client, m.others.selection, m.options.Logger)
-		})
+func (m *Manager) start(ctx, lifetime context.Context) error {
+	collecting, others := m.options.Controllers.Split()
+	var starts []func(context.Context) error
+	if !others.Empty() {
+		p, err := m.addProgram("kube-controller-manager", others, m.options.Others, "namespaces and volume claims will not finish deleting")
+		if err != nil {
+			return err
+		}
+		starts = append(starts, func(ctx context.Context) error { return m.startOthers(ctx, p) })
 	}
-	if m.collector != nil {
-		group.Go(func() error {
-			if err := listed(ctx); err != nil {
-				return fmt.Errorf("list the CustomResourceDefinitions, which takes an administrator's config: %w", err)
-			}
-			m.supervise(lifetime, m.collector.program, m.collector.run, "no garbage will be collected")
-			// A suite serves its webhooks only after Start, so a failing conversion webhook is
-			// logged but does not fail Start.
-			if err := m.collector.awaitStart(ctx); !errors.As(err, &stallError{}) {
-				return err
-			}
-			return nil
-		})
+	if !collecting.Empty() {
+		p, err := m.addProgram("kube-controller-manager-gc", collecting, m.options.Collector, "no garbage will be collected")
+		if err != nil {
+			return err
+		}
+		m.collector = newCollector(m.options, p, &m.progress)
+		starts = append(starts, func(ctx context.Context) error { return m.startCollector(ctx, lifetime) })
+	}
+	group, ctx := errgroup.WithContext(ctx)
+	for _, start := range starts {
+		group.Go(func() error { return start(ctx) })
 	}
 	return group.Wait()
 }
 
-// followCRDs watches the CRDs and tells the collector of changes. The function that it returns
-// waits until they have first been listed. When the API server goes down, followCRDs restarts both
-// processes, which would otherwise back off for up to a minute after it is back.
-func (m *Manager) followCRDs(lifetime context.Context) (listed func(context.Context) error) {
-	first := make(chan error, 1)
-	if m.collector != nil && m.options.Establisher != nil {
-		m.options.Establisher.setGate(func(ctx context.Context, crd types.UID) {
-			ctx, cancel := context.WithCancel(ctx)
-			defer cancel()
-			defer context.AfterFunc(lifetime, cancel)()
-			m.collector.awaitAware(ctx, crd)
-		})
-		m.background(func() { m.collector.takeTurns(lifetime) })
+// addProgram prepares a process that acts as config's user.
+func (m *Manager) addProgram(name string, selection controllers.Selection, config *rest.Config, consequence string) (*program, error) {
+	o := m.options
+	secondary := selection.Has(controllers.GarbageCollector) && len(selection.Names()) < len(o.Controllers.Names())
+	component, err := supervisor.NewComponent(supervisor.Spec{
+		Program: binaries.ControllerManager, Name: name, Consequence: consequence,
+		Binary: o.Binary, Out: o.Out, Err: o.Err,
+		Args: func(kubeconfig string) []string {
+			return flags.Manager{Controllers: selection, Server: o.Server, Kubeconfig: kubeconfig, Dir: o.Guard.Dir(), Secondary: secondary, Nodes: o.Nodes}.Args(o.Args)
+		},
+		Config: config, Client: o.Client, Guard: o.Guard, Logger: o.Logger,
+	})
+	if err != nil {
+		return nil, err
 	}
+	p := &program{Component: component, selection: selection}
+	m.programs = append(m.programs, p)
+	return p, nil
+}
+
+func (m *Manager) startOthers(ctx context.Context, p *program) error {
+	run := supervisor.Run{AwaitReady: func(ctx context.Context, running *process.Process) error {
+		return awaitControllers(ctx, running, p.selection)
+	}}
+	p.Start(func(context.Context) supervisor.Run { return run })
+	if err := p.AwaitStart(ctx); err != nil {
+		return err
+	}
+	return awaitSetUp(ctx, m.options.Client, p.selection, m.options.Logger)
+}
+
+func (m *Manager) startCollector(ctx, lifetime context.Context) error {
+	m.options.Establisher.setGate(func(ctx context.Context, crd types.UID) {
+		ctx, cancel := context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(lifetime, cancel)()
+		m.collector.awaitAware(ctx, crd)
+	})
+	m.background(func() { m.collector.takeTurns(lifetime) })
+	if err := m.followCRDs(ctx, lifetime); err != nil {
+		return fmt.Errorf("list the CustomResourceDefinitions, which takes an administrator's config: %w", err)
+	}
+	m.collector.Start(m.collector.prepare)
+	// A suite serves its webhooks only after Start, so a failing conversion webhook is
+	// logged but does not fail Start.
+	if err := m.collector.AwaitStart(ctx); !errors.As(err, &stallError{}) {
+		return err
+	}
+	return nil
+}
+
+// followCRDs tells the collector of each change to the CRDs. It returns once they have first been listed.
+func (m *Manager) followCRDs(ctx, lifetime context.Context) error {
+	first := make(chan error, 1)
 	m.background(func() {
-		kube.FollowCRDs(lifetime, m.options.Client, func(definition *apiextensionsv1.CustomResourceDefinition, gone bool) {
-			if m.collector != nil {
-				m.collector.observe(definition, gone)
-			}
-		}, func(err error) {
-			if kube.Unreachable(err) {
-				for _, p := range m.programs() {
-					p.Restart()
-				}
-			} else if (err == nil || kube.Refused(err)) && len(first) == 0 {
+		kube.FollowCRDs(lifetime, m.options.Client, m.collector.observe, func(err error) {
+			if (err == nil || kube.Refused(err)) && len(first) == 0 {
 				first <- err
 			}
 		})
 	})
-	return func(ctx context.Context) error {
-		select {
-		case err := <-first:
-			return err
-		case <-ctx.Done():
-			return context.Cause(ctx)
-		}
+	select {
+	case err := <-first:
+		return err
+	case <-ctx.Done():
+		return context.Cause(ctx)
 	}
-}
-
-func (m *Manager) programs() (programs []*program) {
-	if m.others != nil {
-		programs = append(programs, m.others)
-	}
-	if m.collector != nil {
-		programs = append(programs, m.collector.program)
-	}
-	return programs
-}
-
-func (m *Manager) supervise(lifetime context.Context, p *program, run func(context.Context) error, consequence string) {
-	m.background(func() {
-		retrying := func(exit error) {
-			m.options.Logger.Info("kube-controller-manager failed to start; trying again", "reason", exit.Error())
-		}
-		if death := p.Supervise(lifetime, run, retrying); death != nil && m.started.Load() {
-			m.options.Logger.Error(death, "kube-controller-manager has died; "+consequence)
-		}
-	})
 }
 
 func (m *Manager) background(run func()) {
@@ -200,8 +193,8 @@ func (m *Manager) Stop() error {
 	m.stop()
 	m.running.Wait()
 	var deaths []error
-	for _, p := range m.programs() {
-		deaths = append(deaths, p.Death())
+	for _, p := range m.programs {
+		deaths = append(deaths, p.Stop())
 	}
 	return errors.Join(deaths...)
 }
@@ -235,7 +228,7 @@ func (m *Manager) ResumeCollector(ctx context.Context) error {
 
 // Status tells what a controller is doing.
 func (m *Manager) Status(controller string) controllers.Status {
-	for _, p := range m.programs() {
+	for _, p := range m.programs {
 		if p.selection.Has(controller) {
 			return p.Status()
 		}

@@ -2,7 +2,6 @@ package kcm
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"regexp"
 	"slices"
@@ -27,8 +26,6 @@ const (
 )
 
 var (
-	errNotReady = errors.New("not ready")
-
 	skipped    = regexp.MustCompile(`(Controller is disabled by a feature gate|Warning: skipping controller|Skipping a cloud provider controller)".*?\bcontroller"?[=:]"([a-z0-9-]+)"(?:.*requiredFeatureGates"?[=:](\S*\]))?`)
 	missingAPI = regexp.MustCompile(`failed to list \*(\S+): the server could not find the requested resource`)
 )

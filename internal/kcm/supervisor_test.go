@@ -35,7 +35,7 @@ type rig struct {
 
 func newRig(t *testing.T) *rig {
 	r := &rig{t: t, runs: make(chan fakeRun, 100), outcome: make(chan error, 1)}
-	r.collector = newCollector(&program{Options: Options{Logger: r.logged.Logger()}, Supervisor: supervisor.New()}, &progress{})
+	r.collector = newCollector(Options{Logger: r.logged.Logger(), Establisher: &Establisher{}}, &program{Component: &supervisor.Component{Supervisor: supervisor.New()}}, &progress{})
 	lifetime, stop := context.WithCancel(t.Context())
 	r.stop = stop
 	var alive atomic.Int32

@@ -81,7 +81,7 @@ func (c *collector) hear(definition crd, gone bool) {
 
 // starved reports whether the collector is due a turn. The caller must hold c.mu.
 func (c *collector) starved() bool {
-	if c.Establisher == nil || c.Audit == nil || c.Status().State != controllers.Starting {
+	if !c.Establisher.active() || c.Audit == nil || c.Status().State != controllers.Starting {
 		return false
 	}
 	waited := min(time.Since(c.downSince), time.Since(c.turnEnded))

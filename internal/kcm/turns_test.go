@@ -10,6 +10,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
@@ -92,7 +93,7 @@ func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
 			kit.Must(t, err)
 			defer log.Close()
 			kit.Must(t, log.Sync())
-			r.Audit, r.Establisher = log, &Establisher{}
+			r.Audit, r.Establisher = log, &Establisher{client: &kube.Client{}}
 			r.next()
 			r.readySince = time.Now()
 			r.workedUntil(r.readySince.Add(test.worked))

@@ -36,6 +36,11 @@ type Object struct {
 	metav1.ObjectMeta
 }
 
+// Named returns an Object that has only a name.
+func Named(kind Kind, namespace, name string) Object {
+	return Object{Kind: kind, ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name}}
+}
+
 // String returns a name such as "Pod shop/db-0".
 func (o Object) String() string { return o.Kind.Name + " " + QualifiedName(o.Namespace, o.Name) }
 

@@ -10,7 +10,7 @@ import (
 
 // syncService gives a LoadBalancer Service an address, unless it has one or belongs to another
 // load-balancer implementation.
-func (s *Simulator) syncService(ctx context.Context, service *corev1.Service) error {
+func (s *simulator) syncService(ctx context.Context, service *corev1.Service) error {
 	asked, _ := netip.ParseAddr(service.Spec.LoadBalancerIP) // Most Services ask for none.
 	given := service.Status.LoadBalancer.Ingress
 	if service.Spec.Type != corev1.ServiceTypeLoadBalancer || service.Spec.LoadBalancerClass != nil || service.DeletionTimestamp != nil ||

@@ -17,7 +17,7 @@ const longestEventPrefix = 200
 
 // warn records a Warning Event. The Event's name is derived from its content, so repeating a
 // warning creates no second Event.
-func (s *Simulator) warn(ctx context.Context, kind string, object metav1.Object, reason, message string) {
+func (s *simulator) warn(ctx context.Context, kind string, object metav1.Object, reason, message string) {
 	about := corev1.ObjectReference{APIVersion: "v1", Kind: kind, Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID()}
 	source := corev1.EventSource{Component: kube.UserAgent}
 	if pod, isPod := object.(*corev1.Pod); isPod {
@@ -35,6 +35,6 @@ func (s *Simulator) warn(ctx context.Context, kind string, object metav1.Object,
 	_, _ = s.client.CoreV1().Events(cmp.Or(about.Namespace, metav1.NamespaceDefault)).Create(ctx, event, metav1.CreateOptions{})
 }
 
-func (s *Simulator) warnOfAnnotation(ctx context.Context, kind string, object metav1.Object, annotation string, problem error) {
+func (s *simulator) warnOfAnnotation(ctx context.Context, kind string, object metav1.Object, annotation string, problem error) {
 	s.warn(ctx, kind, object, "InvalidAnnotation", fmt.Sprintf("the annotation %s is ignored: %v", annotation, problem))
 }

@@ -41,7 +41,7 @@ func capacity() corev1.ResourceList {
 }
 
 // syncNode does what a node's kubelet and the node-lifecycle controller would.
-func (s *Simulator) syncNode(ctx context.Context, node *corev1.Node) (err error) {
+func (s *simulator) syncNode(ctx context.Context, node *corev1.Node) (err error) {
 	if !kubelet.Simulated(node) {
 		return nil
 	}
@@ -92,7 +92,7 @@ func taints(node *corev1.Node, ready bool) []corev1.Taint {
 
 // nodeStatus returns a node's status, with defaults for what the test has left out. It adds no
 // address, because the API server would dial that address for logs and exec.
-func (s *Simulator) nodeStatus(node *corev1.Node, ready bool) corev1.NodeStatus {
+func (s *simulator) nodeStatus(node *corev1.Node, ready bool) corev1.NodeStatus {
 	status := *node.Status.DeepCopy()
 	status.Capacity = withDefaults(status.Capacity, withDefaults(status.Allocatable, capacity()))
 	status.Allocatable = withDefaults(status.Allocatable, status.Capacity)
@@ -131,7 +131,7 @@ func withDefaults(given, defaults corev1.ResourceList) corev1.ResourceList {
 // makeRoom gives the nodes that Start registered any extended resource or huge pages that a pod
 // requests, such as a GPU, unless the test has given that resource to some node itself. This
 // happens on demand because the names of such resources cannot be known beforehand.
-func (s *Simulator) makeRoom(ctx context.Context, pod *corev1.Pod) error {
+func (s *simulator) makeRoom(ctx context.Context, pod *corev1.Pod) error {
 	lacking := corev1.ResourceList{}
 	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
 		for name := range c.Resources.Requests {

@@ -14,8 +14,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
-// Tends reports whether a pod is bound to a simulated node, as far as the Simulator has seen.
-func (s *Simulator) Tends(o kube.Object) bool {
+// Tends reports whether a pod is bound to a simulated node, as far as the simulator has seen.
+func (s *simulator) Tends(o kube.Object) bool {
 	pod, exists := s.pods.get(o.Namespace, o.Name)
 	if !exists || pod.UID != o.UID {
 		return false
@@ -24,14 +24,14 @@ func (s *Simulator) Tends(o kube.Object) bool {
 	return kubelet.Simulated(node)
 }
 
-func (s *Simulator) checkNamespace(ctx context.Context, namespace *metav1.PartialObjectMetadata) error {
+func (s *simulator) checkNamespace(ctx context.Context, namespace *metav1.PartialObjectMetadata) error {
 	if _, err := kubelet.AnnotatedState(namespace.Annotations); err != nil {
 		s.warnOfAnnotation(ctx, namespaceKind, namespace, kubelet.StateAnnotation, err)
 	}
 	return nil
 }
 
-func (s *Simulator) tendPod(ctx context.Context, pod *corev1.Pod) error {
+func (s *simulator) tendPod(ctx context.Context, pod *corev1.Pod) error {
 	if problem := kubelet.WishFor(pod, nil).Problem; problem != nil && kubelet.Live(pod) {
 		s.warnOfAnnotation(ctx, podKind, pod, kubelet.StateAnnotation, problem)
 	}
@@ -58,7 +58,7 @@ func (p plan) changes(pod *corev1.Pod) bool {
 
 // syncPod does the kubelet's work for a pod once. Concurrent calls for the same pod are safe,
 // because the write fails if the pod has changed meanwhile.
-func (s *Simulator) syncPod(ctx context.Context, pod *corev1.Pod) (blocked bool, err error) {
+func (s *simulator) syncPod(ctx context.Context, pod *corev1.Pod) (blocked bool, err error) {
 	node, _ := s.nodes.get("", pod.Spec.NodeName)
 	if !kubelet.Simulated(node) {
 		return false, nil
@@ -85,7 +85,7 @@ func (s *Simulator) syncPod(ctx context.Context, pod *corev1.Pod) (blocked bool,
 	return p.Blocked, s.carryOut(ctx, pod, p)
 }
 
-func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.Node, namespaceAnnotations map[string]string) (p plan, err error) {
+func (s *simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.Node, namespaceAnnotations map[string]string) (p plan, err error) {
 	in := kubelet.Inputs{Wish: kubelet.WishFor(pod, namespaceAnnotations), Now: now()}
 	if p.Outcome = kubelet.Unchanged(pod); in.State == kubelet.Manual {
 		return p, nil
@@ -114,7 +114,7 @@ func (s *Simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.N
 
 // carryOut makes a plan's writes. The Events come first, so that whoever sees the new
 // status finds them too.
-func (s *Simulator) carryOut(ctx context.Context, pod *corev1.Pod, p plan) (err error) {
+func (s *simulator) carryOut(ctx context.Context, pod *corev1.Pod, p plan) (err error) {
 	for _, warning := range p.Warnings {
 		s.warn(ctx, podKind, pod, warning.Reason, warning.Message)
 	}

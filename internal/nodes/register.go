@@ -29,7 +29,7 @@ const (
 )
 
 // freshNode returns the node with the given number, counting from 1, as it is when Start returns.
-func (s *Simulator) freshNode(number int) *corev1.Node {
+func (s *simulator) freshNode(number int) *corev1.Node {
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{
 		Name:        nodePrefix + strconv.Itoa(number),
 		Labels:      map[string]string{corev1.LabelTopologyRegion: "region-1", corev1.LabelTopologyZone: "zone-" + strconv.Itoa((number-1)%zones+1)},
@@ -53,39 +53,19 @@ func freshClass() *storagev1.StorageClass {
 }
 
 // registered reports whether a node is one of those that Start makes.
-func (s *Simulator) registered(name string) bool {
+func (s *simulator) registered(name string) bool {
 	number, _ := strconv.Atoi(strings.TrimPrefix(name, nodePrefix))
 	return number >= 1 && number <= s.count && name == nodePrefix+strconv.Itoa(number)
 }
 
 // Provides reports whether an object is one that Restore brings back.
-func (s *Simulator) Provides(o kube.Object) bool {
+func (s *simulator) Provides(o kube.Object) bool {
 	return o.Kind.Is("nodes") && s.registered(o.Name) || o.Kind.Is("storageclasses.storage.k8s.io") && o.Name == className
 }
 
-// Restore undoes what tests have done to the nodes and the default StorageClass, and removes the
-// pod-state annotation from every namespace.
-func (s *Simulator) Restore(ctx context.Context) error {
-	if err := s.register(ctx); err != nil {
-		return err
-	}
-	list, err := s.client.CoreV1().Namespaces().List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return err
-	}
-	for _, namespace := range list.Items {
-		if _, steered := namespace.Annotations[kubelet.StateAnnotation]; steered {
-			if err := s.annotate(ctx, kube.NamespaceKind(), &namespace, "", kubelet.StateAnnotation, nil); err != nil {
-				return fmt.Errorf("clear the pod state of namespace %s: %w", namespace.Name, err)
-			}
-		}
-	}
-	return nil
-}
-
-// register creates the nodes and the StorageClass, or resets them to how they were created. They
+// Restore creates the nodes and the StorageClass, or resets them to how they were created. They
 // may exist even at Start, if the caller supplies etcd's data folder from an earlier run.
-func (s *Simulator) register(ctx context.Context) error {
+func (s *simulator) Restore(ctx context.Context) error {
 	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return fmt.Errorf("list the nodes: %w", err)
@@ -107,6 +87,15 @@ func (s *Simulator) register(ctx context.Context) error {
 			restore("Node "+fresh.Name, func() error { return s.restoreNode(ctx, fresh) })
 		}
 	}
+	restore("the namespaces", func() error {
+		namespaces, err := s.client.CoreV1().Namespaces().List(ctx, metav1.ListOptions{})
+		for _, namespace := range namespaces.Items {
+			if o := (kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}); stateOf(o) != "" && err == nil {
+				err = s.annotate(ctx, o, "")
+			}
+		}
+		return err
+	})
 	return group.Wait()
 }
 
@@ -134,7 +123,7 @@ func sameStatus(a, b corev1.NodeStatus) bool {
 	return sameConditions && equality.Semantic.DeepEqual(a, b)
 }
 
-func (s *Simulator) restoreNode(ctx context.Context, fresh *corev1.Node) error {
+func (s *simulator) restoreNode(ctx context.Context, fresh *corev1.Node) error {
 	nodes := s.client.CoreV1().Nodes()
 	node, err := nodes.Create(ctx, fresh, metav1.CreateOptions{})
 	if apierrors.IsAlreadyExists(err) {
@@ -155,7 +144,7 @@ func (s *Simulator) restoreNode(ctx context.Context, fresh *corev1.Node) error {
 	return err
 }
 
-func (s *Simulator) restoreClass(ctx context.Context) error {
+func (s *simulator) restoreClass(ctx context.Context) error {
 	classes, fresh := s.client.StorageV1().StorageClasses(), freshClass()
 	class, err := classes.Get(ctx, className, metav1.GetOptions{})
 	if apierrors.IsNotFound(err) {
@@ -174,8 +163,8 @@ func (s *Simulator) restoreClass(ctx context.Context) error {
 }
 
 // replace deletes an object that no update can restore. It then returns a NotFound error, which
-// makes register retry and create the object anew.
-func (s *Simulator) replace(ctx context.Context, o kube.Object) error {
+// makes Restore retry and create the object anew.
+func (s *simulator) replace(ctx context.Context, o kube.Object) error {
 	if err := s.client.SetFinalizers(ctx, o, nil, metav1.PatchOptions{}); err != nil {
 		return err
 	}

@@ -1,7 +1,3 @@
-// Package nodes gives a cluster nodes that run no containers. It runs the real kube-scheduler, and
-// simulates the kubelets, a volume provisioner and a load balancer.
-//
-// To "steer" a pod is to set, by an annotation, the kubelet.State that it should be in.
 package nodes
 
 import (
@@ -18,6 +14,7 @@ import (
 	"k8s.io/client-go/util/workqueue"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/supervisor"
 )
 
 const (
@@ -43,14 +40,16 @@ const (
 // A task is an object to bring up to date.
 type task struct{ kind, namespace, name string }
 
-// A Simulator does for a cluster what its nodes and its cloud would.
-type Simulator struct {
+// A simulator does for a cluster what its nodes and its cloud would.
+type simulator struct {
 	client *kube.Client
 	// count is how many nodes it registers itself.
 	count int
 	// version is the API server's version, which the kubelets report as their own.
 	version   string
 	addresses *addresses
+	scheduler *supervisor.Component
+	timeout   time.Duration
 
 	pods       mirror[*corev1.Pod]
 	nodes      mirror[*corev1.Node]
@@ -65,19 +64,22 @@ type Simulator struct {
 	running sync.WaitGroup
 }
 
-// Start registers count nodes and the default StorageClass, and then works in the background.
-// Pods get an address of each family.
-func Start(ctx context.Context, client *kube.Client, count int, families []corev1.IPFamily) (*Simulator, error) {
-	info, err := client.Version(ctx)
+func startSimulator(ctx context.Context, o Options) (*simulator, error) {
+	info, err := o.Client.Version(ctx)
 	if err != nil {
 		return nil, err
 	}
-	s := &Simulator{client: client, count: count, version: info.GitVersion, addresses: newAddresses(families)}
-	if err := errors.Join(s.register(ctx), s.addresses.reserveTaken(ctx, client)); err != nil {
+	s := &simulator{client: o.Client, count: o.Count, version: info.GitVersion, addresses: newAddresses(o.Server.IPFamilies()), timeout: o.Timeout}
+	if err := errors.Join(s.Restore(ctx), s.addresses.reserveTaken(ctx, o.Client)); err != nil {
+		return nil, err
+	}
+	s.scheduler, err = startScheduler(o)
+	if err != nil {
 		return nil, err
 	}
 	lifetime, stop := context.WithCancel(context.Background())
-	s.stop, s.queue = stop, workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, longestRetry))
+	s.stop = stop
+	s.queue = workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, longestRetry))
 	s.watch(lifetime)
 	for range workers {
 		s.background(func() {
@@ -88,14 +90,14 @@ func Start(ctx context.Context, client *kube.Client, count int, families []corev
 	return s, nil
 }
 
-// Stop ends the work, and waits for it.
-func (s *Simulator) Stop() {
+func (s *simulator) Stop() error {
 	s.stop()
 	s.queue.ShutDown()
 	s.running.Wait()
+	return s.scheduler.Stop()
 }
 
-func (s *Simulator) background(run func()) {
+func (s *simulator) background(run func()) {
 	s.running.Add(1)
 	go func() {
 		defer s.running.Done()
@@ -103,12 +105,12 @@ func (s *Simulator) background(run func()) {
 	}()
 }
 
-func (s *Simulator) enqueue(kind string, object metav1.Object) {
+func (s *simulator) enqueue(kind string, object metav1.Object) {
 	s.queue.Add(task{kind: kind, namespace: object.GetNamespace(), name: object.GetName()})
 }
 
 // work does one task, and reports whether there may be more.
-func (s *Simulator) work(ctx context.Context) bool {
+func (s *simulator) work(ctx context.Context) bool {
 	t, over := s.queue.Get()
 	if over {
 		return false
@@ -133,7 +135,7 @@ func (s *Simulator) work(ctx context.Context) bool {
 
 // attempt runs a task, and requeues it if it fails. A lasting failure is recorded as an Event,
 // where package explain finds it.
-func attempt[T metav1.Object](ctx context.Context, s *Simulator, t task, from *mirror[T], sync func(context.Context, T) error) {
+func attempt[T metav1.Object](ctx context.Context, s *simulator, t task, from *mirror[T], sync func(context.Context, T) error) {
 	object, exists := from.get(t.namespace, t.name)
 	if !exists {
 		s.queue.Forget(t)

@@ -2,14 +2,12 @@ package nodes
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"sync"
 	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -26,11 +24,36 @@ func (e LateError) Error() string {
 	return fmt.Sprintf("the status of %d pods, such as %s, has not been written", len(e.Objects), e.Objects[0])
 }
 
-// SetPodState sets the state of a pod, of a workload's live pods, or of a namespace's pods.
-func (s *Simulator) SetPodState(ctx context.Context, target kube.Object, state kubelet.State) error {
-	if target.Kind.Is("namespaces") {
-		return s.steerNamespace(ctx, target, state)
+// A Wish is the state that a test wants some pods, or a node, to be in. It has one of the two.
+type Wish struct {
+	// Target is a pod, a workload or a namespace for a PodState, and a node for a NodeState.
+	Target    kube.Object
+	PodState  kubelet.State
+	NodeState string
+}
+
+// NodeWish returns the Wish that a node be ready, or down.
+func NodeWish(name string, ready bool) Wish {
+	wish := Wish{Target: kube.Named(kube.Core(nodeKind, false), "", name), NodeState: kubelet.NodeNotReady}
+	if ready {
+		wish.NodeState = kubelet.NodeReady
 	}
+	return wish
+}
+
+func (s *simulator) Steer(ctx context.Context, wish Wish, journal *Journal) error {
+	switch {
+	case wish.NodeState != "":
+		return s.steerNode(ctx, wish.Target.Name, wish.NodeState, journal)
+	case wish.Target.Kind.Is("namespaces"):
+		return s.steerNamespace(ctx, wish.Target.Name, wish.PodState, journal)
+	default:
+		return s.steerPods(ctx, wish.Target, wish.PodState, journal)
+	}
+}
+
+// steerPods sets the state of a pod, or of a workload's live pods.
+func (s *simulator) steerPods(ctx context.Context, target kube.Object, state kubelet.State, journal *Journal) error {
 	// Repeat until some pod has been annotated, because a workload's controller may delete any or
 	// all of its pods meanwhile.
 	for steered := new(atomic.Bool); !steered.Load(); {
@@ -42,7 +65,7 @@ func (s *Simulator) SetPodState(ctx context.Context, target kube.Object, state k
 			annotated := false
 			err := s.withPod(ctx, o, func(pod *corev1.Pod) (_ bool, err error) {
 				if target.IsPod() || kubelet.Live(pod) {
-					err = s.annotatePod(ctx, pod, state)
+					err = s.annotatePod(ctx, pod, state, journal)
 					annotated = err == nil
 				}
 				return true, err
@@ -60,7 +83,7 @@ func (s *Simulator) SetPodState(ctx context.Context, target kube.Object, state k
 	return nil
 }
 
-func (s *Simulator) annotatePod(ctx context.Context, pod *corev1.Pod, state kubelet.State) error {
+func (s *simulator) annotatePod(ctx context.Context, pod *corev1.Pod, state kubelet.State, journal *Journal) error {
 	if err := kubelet.Reachable(pod, state); err != nil {
 		return err
 	}
@@ -68,12 +91,12 @@ func (s *Simulator) annotatePod(ctx context.Context, pod *corev1.Pod, state kube
 		return err
 	}
 	// The resource version makes the patch fail if the pod has changed since the checks above.
-	return s.annotate(ctx, kube.PodKind(), pod, pod.ResourceVersion, kubelet.StateAnnotation, (*string)(&state))
+	return s.setState(ctx, kube.Object{Kind: kube.PodKind(), ObjectMeta: pod.ObjectMeta}, string(state), journal)
 }
 
 // awaitKubelet returns an error if the pod is bound to a node whose kubelet would not act for it.
 // Otherwise it waits until the mirror has the current state of that node.
-func (s *Simulator) awaitKubelet(ctx context.Context, pod *corev1.Pod) error {
+func (s *simulator) awaitKubelet(ctx context.Context, pod *corev1.Pod) error {
 	name := pod.Spec.NodeName
 	if name == "" {
 		return nil
@@ -87,7 +110,7 @@ func (s *Simulator) awaitKubelet(ctx context.Context, pod *corev1.Pod) error {
 
 // currentNode reads a node from the API server, and waits until the mirror has the same version. It
 // returns nil if there is no such node.
-func (s *Simulator) currentNode(ctx context.Context, name string) (node *corev1.Node, _ error) {
+func (s *simulator) currentNode(ctx context.Context, name string) (node *corev1.Node, _ error) {
 	err := kube.Poll(ctx, func() (_ bool, err error) {
 		if node, err = s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}); err != nil {
 			node = nil
@@ -101,7 +124,7 @@ func (s *Simulator) currentNode(ctx context.Context, name string) (node *corev1.
 
 // obeys reports whether a pod has reached a state. It runs the kubelet's step itself, and so knows
 // that the status has been written.
-func (s *Simulator) obeys(ctx context.Context, pod *corev1.Pod, state kubelet.State) (bool, error) {
+func (s *simulator) obeys(ctx context.Context, pod *corev1.Pod, state kubelet.State) (bool, error) {
 	if state == kubelet.Manual || pod.Spec.NodeName == "" {
 		return state == kubelet.Manual, nil
 	}
@@ -116,23 +139,28 @@ func (s *Simulator) obeys(ctx context.Context, pod *corev1.Pod, state kubelet.St
 	return !blocked || state == kubelet.Ready || own != state, err
 }
 
-func (s *Simulator) steerNamespace(ctx context.Context, target kube.Object, state kubelet.State) error {
-	if err := s.annotate(ctx, target.Kind, &target.ObjectMeta, "", kubelet.StateAnnotation, (*string)(&state)); err != nil {
+func (s *simulator) steerNamespace(ctx context.Context, name string, state kubelet.State, journal *Journal) error {
+	namespace, err := s.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
 		return err
 	}
-	err := kube.Poll(ctx, func() (bool, error) {
-		current, exists, err := s.client.Get(ctx, target.Kind, "", target.Name, "")
-		known, seen := s.namespaces.get("", target.Name)
+	o := kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}
+	o.ResourceVersion = ""
+	if err := s.setState(ctx, o, string(state), journal); err != nil {
+		return err
+	}
+	err = kube.Poll(ctx, func() (bool, error) {
+		current, exists, err := s.client.Get(ctx, o.Kind, "", name, "")
+		known, seen := s.namespaces.get("", name)
 		return !exists || seen && known.ResourceVersion == current.ResourceVersion, err
 	})
 	if err != nil {
 		return err
 	}
-	return s.syncPods(ctx, target.Name, metav1.ListOptions{})
+	return s.syncPods(ctx, name, metav1.ListOptions{})
 }
 
-// SetNodeReady changes a simulated node's state, and returns once the node and its pods show it.
-func (s *Simulator) SetNodeReady(ctx context.Context, name string, ready bool) error {
+func (s *simulator) steerNode(ctx context.Context, name, state string, journal *Journal) error {
 	node, err := s.currentNode(ctx, name)
 	switch {
 	case err != nil:
@@ -142,16 +170,19 @@ func (s *Simulator) SetNodeReady(ctx context.Context, name string, ready bool) e
 	case !kubelet.Simulated(node):
 		return fmt.Errorf("it is not simulated; give it the annotation %s=%s first", kubelet.NodeAnnotation, kubelet.NodeReady)
 	}
-	state := kubelet.NodeNotReady
-	if ready {
-		state = kubelet.NodeReady
-	}
-	if err := s.annotate(ctx, kube.Core(nodeKind, false), node, "", kubelet.NodeAnnotation, &state); err != nil {
+	o := kube.Object{Kind: kube.Core(nodeKind, false), ObjectMeta: node.ObjectMeta}
+	o.ResourceVersion = ""
+	if err := s.setState(ctx, o, state, journal); err != nil {
 		return err
 	}
-	err = kube.Poll(ctx, func() (bool, error) {
+	return s.awaitNode(ctx, name)
+}
+
+// awaitNode returns once a node and its pods show the node's state.
+func (s *simulator) awaitNode(ctx context.Context, name string) error {
+	err := kube.Poll(ctx, func() (bool, error) {
 		node, err := s.currentNode(ctx, name)
-		if err == nil {
+		if node != nil && err == nil {
 			err = s.syncNode(ctx, node)
 		}
 		return unlessRaced(true, err)
@@ -162,7 +193,7 @@ func (s *Simulator) SetNodeReady(ctx context.Context, name string, ready bool) e
 	return s.syncPods(ctx, metav1.NamespaceAll, metav1.ListOptions{FieldSelector: "spec.nodeName=" + name})
 }
 
-func (s *Simulator) syncPods(ctx context.Context, namespace string, options metav1.ListOptions) error {
+func (s *simulator) syncPods(ctx context.Context, namespace string, options metav1.ListOptions) error {
 	list, err := s.client.CoreV1().Pods(namespace).List(ctx, options)
 	if err != nil {
 		return err
@@ -202,7 +233,7 @@ func eachPod(ctx context.Context, pods []kube.Object, do func(kube.Object) error
 }
 
 // withPod calls try with the current version of a pod, until try is done or the pod has gone.
-func (s *Simulator) withPod(ctx context.Context, o kube.Object, try func(*corev1.Pod) (done bool, err error)) error {
+func (s *simulator) withPod(ctx context.Context, o kube.Object, try func(*corev1.Pod) (done bool, err error)) error {
 	return kube.Poll(ctx, func() (bool, error) {
 		pod, err := s.client.CoreV1().Pods(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
 		if err != nil || pod.UID != o.UID {
@@ -217,22 +248,4 @@ func unlessRaced(done bool, err error) (bool, error) {
 		return false, nil
 	}
 	return done, err
-}
-
-// annotate sets an annotation, or removes it if value is nil. If resourceVersion is not empty,
-// annotate fails unless the object is at that version.
-func (s *Simulator) annotate(ctx context.Context, kind kube.Kind, object metav1.Object, resourceVersion, name string, value *string) error {
-	var patch struct {
-		Metadata struct {
-			ResourceVersion string             `json:"resourceVersion,omitempty"`
-			Annotations     map[string]*string `json:"annotations"`
-		} `json:"metadata"`
-	}
-	patch.Metadata.ResourceVersion, patch.Metadata.Annotations = resourceVersion, map[string]*string{name: value}
-	body, err := json.Marshal(patch)
-	if err != nil {
-		return err
-	}
-	_, err = s.client.Metadata.Resource(kind.GroupVersionResource).Namespace(object.GetNamespace()).Patch(ctx, object.GetName(), types.MergePatchType, body, metav1.PatchOptions{})
-	return err
 }

@@ -22,7 +22,7 @@ const (
 	csiDriver = "simulated.kcmenv"
 )
 
-func (s *Simulator) syncClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+func (s *simulator) syncClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	switch {
 	case claim.DeletionTimestamp != nil:
 		return nil
@@ -35,7 +35,7 @@ func (s *Simulator) syncClaim(ctx context.Context, claim *corev1.PersistentVolum
 	}
 }
 
-func (s *Simulator) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+func (s *simulator) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	name, className := "pvc-"+string(claim.UID), ptr.Deref(claim.Spec.StorageClassName, "")
 	if legacy, set := claim.Annotations[corev1.BetaStorageClassAnnotation]; set {
 		className = legacy
@@ -66,7 +66,7 @@ func (s *Simulator) provision(ctx context.Context, claim *corev1.PersistentVolum
 
 // expand grows a claim's volume to the requested size. It need not check that the class allows
 // expansion, because admission refuses a larger request otherwise.
-func (s *Simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+func (s *simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
 	volumes, size := s.client.CoreV1().PersistentVolumes(), *claim.Spec.Resources.Requests.Storage()
 	volume, err := volumes.Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 	if err != nil {
@@ -89,7 +89,7 @@ func (s *Simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeCl
 }
 
 // reclaim deletes a simulated volume whose claim has gone, unless it is to be retained.
-func (s *Simulator) reclaim(ctx context.Context, volume *corev1.PersistentVolume) error {
+func (s *simulator) reclaim(ctx context.Context, volume *corev1.PersistentVolume) error {
 	if volume.Annotations[provisionedAnnotation] != kubelet.Provisioner || volume.Status.Phase != corev1.VolumeReleased ||
 		volume.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || volume.DeletionTimestamp != nil {
 		return nil

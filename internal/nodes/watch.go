@@ -61,7 +61,7 @@ func (m *mirror[T]) update(object T, gone bool) {
 
 // follow watches source in the background. For each change it updates m, unless that is nil,
 // and then calls changed.
-func follow[T metav1.Object, L kube.List](ctx context.Context, s *Simulator, source kube.Source[L], m *mirror[T], changed func(object T, gone bool)) {
+func follow[T metav1.Object, L kube.List](ctx context.Context, s *simulator, source kube.Source[L], m *mirror[T], changed func(object T, gone bool)) {
 	s.background(func() {
 		kube.Follow(ctx, source, func(object T, gone bool) {
 			if m != nil {
@@ -74,7 +74,7 @@ func follow[T metav1.Object, L kube.List](ctx context.Context, s *Simulator, sou
 
 // watch starts the watches. Each change queues the objects that depend on the changed one, so the
 // mirrors may fill in any order.
-func (s *Simulator) watch(ctx context.Context) {
+func (s *simulator) watch(ctx context.Context) {
 	core := s.client.CoreV1()
 	follow(ctx, s, core.Pods(""), &s.pods, func(pod *corev1.Pod, gone bool) {
 		if s.enqueue(podKind, pod); gone {
@@ -111,7 +111,7 @@ func (s *Simulator) watch(ctx context.Context) {
 	})
 }
 
-func (s *Simulator) enqueuePods(namespace string, affected func(*corev1.Pod) bool) {
+func (s *simulator) enqueuePods(namespace string, affected func(*corev1.Pod) bool) {
 	for _, pod := range s.pods.list(namespace) {
 		if affected(pod) {
 			s.enqueue(podKind, pod)
@@ -119,7 +119,7 @@ func (s *Simulator) enqueuePods(namespace string, affected func(*corev1.Pod) boo
 	}
 }
 
-func (s *Simulator) enqueueWaitingFor(kind string, object metav1.Object) {
+func (s *simulator) enqueueWaitingFor(kind string, object metav1.Object) {
 	s.enqueuePods(object.GetNamespace(), func(pod *corev1.Pod) bool {
 		return slices.Contains(kubelet.References(pod), kubelet.Reference{Kind: kind, Name: object.GetName()}) && kubelet.MayStart(pod, kubelet.Ready)
 	})

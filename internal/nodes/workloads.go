@@ -24,7 +24,7 @@ const (
 )
 
 // podsOf returns the pod itself, or else the live pods that an object owns at any depth.
-func (s *Simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube.Object, err error) {
+func (s *simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube.Object, err error) {
 	if target.IsPod() {
 		pod, exists, err := s.client.Get(ctx, target.Kind, target.Namespace, target.Name, "")
 		if err != nil && ctx.Err() != nil {

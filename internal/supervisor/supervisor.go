@@ -1,5 +1,5 @@
-// Package supervisor keeps a process running through restarts and pauses, and tracks whether it is
-// ready. A "run" is one launch of the process, until it ends.
+// Package supervisor keeps a [Component] of the control plane running through restarts and pauses,
+// and tracks whether it is ready. A "run" is one launch of its process, until that ends.
 package supervisor
 
 import (

@@ -1,0 +1,106 @@
+package nodes
+
+import (
+	"context"
+	"encoding/json"
+	"sync"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+// A Journal remembers the states that one suite has set, and what they replaced. The zero value is empty.
+type Journal struct {
+	mu      sync.Mutex
+	changes map[types.UID]change
+}
+
+// A change is to an object's state. before is "" if it had none.
+type change struct {
+	object        kube.Object
+	before, after string
+}
+
+func (j *Journal) note(o kube.Object, state string) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.changes == nil {
+		j.changes = map[types.UID]change{}
+	}
+	c, known := j.changes[o.UID]
+	if !known {
+		c = change{object: kube.Named(o.Kind, o.Namespace, o.Name), before: stateOf(o)}
+		c.object.UID = o.UID
+	}
+	c.after = state
+	j.changes[o.UID] = c
+}
+
+func (j *Journal) take() map[types.UID]change {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	taken := j.changes
+	j.changes = nil
+	return taken
+}
+
+func stateAnnotation(o kube.Object) string {
+	if o.Kind.Is("nodes") {
+		return kubelet.NodeAnnotation
+	}
+	return kubelet.StateAnnotation
+}
+
+func stateOf(o kube.Object) string { return o.Annotations[stateAnnotation(o)] }
+
+// setState notes the change first, because a write that seems to fail may still have happened.
+func (s *simulator) setState(ctx context.Context, o kube.Object, state string, journal *Journal) error {
+	journal.note(o, state)
+	return s.annotate(ctx, o, state)
+}
+
+func (s *simulator) Undo(ctx context.Context, journal *Journal) error {
+	changes := journal.take()
+	var objects []kube.Object
+	for _, c := range changes {
+		objects = append(objects, c.object)
+	}
+	return kube.ForEach(objects, func(o kube.Object) error {
+		err := kube.Poll(ctx, func() (bool, error) {
+			now, exists, err := s.client.Get(ctx, o.Kind, o.Namespace, o.Name, o.UID)
+			if !exists || stateOf(now) != changes[o.UID].after {
+				return true, err
+			}
+			return unlessRaced(true, s.annotate(ctx, now, changes[o.UID].before))
+		})
+		if err != nil || !o.Kind.Is("nodes") {
+			return err
+		}
+		return s.awaitNode(ctx, o.Name)
+	})
+}
+
+// annotate sets an object's state, or removes it for "". If o has a resource version, annotate
+// fails unless the object is at that version.
+func (s *simulator) annotate(ctx context.Context, o kube.Object, state string) error {
+	var patch struct {
+		Metadata struct {
+			ResourceVersion string             `json:"resourceVersion,omitempty"`
+			Annotations     map[string]*string `json:"annotations"`
+		} `json:"metadata"`
+	}
+	patch.Metadata.ResourceVersion = o.ResourceVersion
+	patch.Metadata.Annotations = map[string]*string{stateAnnotation(o): nil}
+	if state != "" {
+		patch.Metadata.Annotations[stateAnnotation(o)] = &state
+	}
+	body, err := json.Marshal(patch)
+	if err != nil {
+		return err
+	}
+	_, err = s.client.Metadata.Resource(o.Kind.GroupVersionResource).Namespace(o.Namespace).Patch(ctx, o.Name, types.MergePatchType, body, metav1.PatchOptions{})
+	return err
+}
