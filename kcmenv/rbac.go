@@ -6,7 +6,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
 // ServiceAccountConfig returns a config that authenticates as a service account, so that an
@@ -53,4 +53,4 @@ func (e *Environment) Denials() ([]Denial, error) {
 type Denial struct{ User, Verb, Group, Resource, Subresource, Namespace, Name string }
 
 // String returns a sentence that ends with the rule that would allow the request.
-func (d Denial) String() string { return audit.Denial(d).String() }
+func (d Denial) String() string { return rbac.Denial(d).String() }

@@ -40,7 +40,7 @@ type Host struct {
 	Status    func(controller string) controllers.Status
 	Collector Collector
 	Nodes     func() (Nodes, error)
-	Finisher  func() *sweep.Finisher
+	Finisher  func() *sweep.Sweeper
 	// Reset returns the cluster to its state at the start. It is used for a guest that has
 	// not taken a baseline of its own.
 	Reset  func(context.Context) error

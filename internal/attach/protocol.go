@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -21,7 +22,7 @@ import (
 // protocol is the version of this protocol. Raise it whenever a guest and a host from different
 // releases would misunderstand each other, whether through a change to the calls below or to the
 // audit policy. The describe call carries the version, so it must never change.
-const protocol = 2
+const protocol = 3
 
 // A Description is what a host tells each guest about its cluster.
 type Description struct {
@@ -37,9 +38,9 @@ type Description struct {
 	// Collector is the identity of the garbage collector, and Manager that of the other
 	// controllers.
 	Collector, Manager kube.Identity
-	// AuditLog is the path of the audit log. It is empty if whatever launched the API
+	// Audit has the paths of the audit log. It is empty if whatever launched the API
 	// server set its own audit flags.
-	AuditLog string
+	Audit audit.Paths
 	// Logs are the paths of the processes' log files.
 	Logs []string
 	// Controllers lists the controllers that run. Available lists all that the binary has,

@@ -15,17 +15,15 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-const stageReceived = "RequestReceived"
-
-// An event holds the fields of an audit event that this package reads. Importing the real
+// An Event holds the fields of an audit event that kcmenv reads. Importing the real
 // type would add k8s.io/apiserver to every user's build.
-type event struct {
+type Event struct {
 	AuditID, Stage, Verb, RequestURI, UserAgent string
 	RequestReceivedTimestamp, StageTimestamp    time.Time
 
 	User             authenticationv1.UserInfo
 	ImpersonatedUser *authenticationv1.UserInfo
-	ObjectRef        objectRef
+	ObjectRef        Ref
 	ResponseStatus   struct {
 		Code    int
 		Message string
@@ -36,93 +34,103 @@ type event struct {
 	DryRun bool `json:"-"`
 }
 
-func decodeEvent(line []byte) (*event, error) {
-	e := &event{}
+func decodeEvent(line []byte) (*Event, error) {
+	e := &Event{}
 	err := json.Unmarshal(line, e)
-	if e.ObjectRef.is("namespaces") {
+	// A create's event has the namespace from the request's body, even if the kind has no namespaces.
+	if e.ObjectRef.Is("namespaces") || e.Verb == "create" && !strings.Contains(e.RequestURI, "/namespaces/") {
 		e.ObjectRef.Namespace = ""
 	}
-	e.DryRun = strings.Contains(e.RequestURI, "dryRun=") || e.deletes() && len(decodeBody(e.RequestObject).DryRun) > 0
+	e.DryRun = strings.Contains(e.RequestURI, "dryRun=") || e.Deletes() && len(e.Request().DryRun) > 0
 	return e, err
 }
 
-func (e *event) succeeded() bool { return e.ResponseStatus.Code < http.StatusMultipleChoices }
+// Begins reports whether the event marks the start of a request. Another event marks its end.
+func (e *Event) Begins() bool { return e.Stage == "RequestReceived" }
 
-func (e *event) deletes() bool { return e.Verb == "delete" || e.Verb == "deletecollection" }
-
-func (e *event) writes() bool { return e.Verb == "create" || e.Verb == "update" || e.Verb == "patch" }
-
-// isRoutineWrite reports whether the event is a write by the API server, the scheduler or
-// kcmenv that is audited only to track which objects may exist.
-func (e *event) isRoutineWrite() bool {
-	user := e.User.Username
-	return e.writes() && e.ObjectRef.Subresource != "finalize" && (user == kube.APIServerUser || user == kube.OwnUser || user == kube.SchedulerUser)
+// Succeeded reports whether the request has ended, and without an error.
+func (e *Event) Succeeded() bool {
+	return !e.Begins() && e.ResponseStatus.Code < http.StatusMultipleChoices
 }
 
-// creates reports whether the request created an object. An apply or an update can do that too.
-func (e *event) creates() bool {
+// Deletes reports whether the request is to delete an object or a collection.
+func (e *Event) Deletes() bool { return e.Verb == "delete" || e.Verb == "deletecollection" }
+
+// Writes reports whether the request is to create or change an object.
+func (e *Event) Writes() bool { return e.Verb == "create" || e.Verb == "update" || e.Verb == "patch" }
+
+// Creates reports whether the request created an object. An apply or an update can do that too.
+func (e *Event) Creates() bool {
 	return e.ResponseStatus.Code == http.StatusCreated && e.ObjectRef.Subresource == "" && !e.DryRun
 }
 
-func (e *event) response() objectBody { return decodeBody(e.ResponseObject) }
+// Request returns the request's body, if the policy has it logged.
+func (e *Event) Request() Body { return decodeBody(e.RequestObject) }
 
-// deletedUID returns the UID in the response to a delete, which is either the object or a Status.
-func (e *event) deletedUID() types.UID {
-	body := e.response()
-	return cmp.Or(body.Metadata.UID, body.Details.UID)
-}
+// Response returns the response's body, if the policy has it logged.
+func (e *Event) Response() Body { return decodeBody(e.ResponseObject) }
 
-// user returns who the request was authorized as.
-func (e *event) user() string { return cmp.Or(e.ImpersonatedUser, &e.User).Username }
+// AuthorizedUser returns who the request was authorized as.
+func (e *Event) AuthorizedUser() string { return cmp.Or(e.ImpersonatedUser, &e.User).Username }
 
-// byController reports whether kube-controller-manager or the scheduler made the request.
+// ByController reports whether kube-controller-manager or the scheduler made the request.
 // When each controller has its own service account, kube-controller-manager ends its user
 // agent with that account's name.
-func (e *event) byController() bool {
+func (e *Event) ByController() bool {
 	user := e.User.Username
 	return user == kube.CollectorUser || user == kube.ManagerUser || user == kube.SchedulerUser ||
 		strings.HasPrefix(user, kube.ControllerAccounts) && strings.HasSuffix(e.UserAgent, "/"+user)
 }
 
-// controller returns the name that ends a controller's user agent, such as "job-controller".
-func (e *event) controller() string { return e.UserAgent[strings.LastIndexAny(e.UserAgent, "/:")+1:] }
+// Controller returns the name that ends a controller's user agent, such as "job-controller".
+func (e *Event) Controller() string { return e.UserAgent[strings.LastIndexAny(e.UserAgent, "/:")+1:] }
 
-func (e *event) byControlPlane() bool {
-	return e.byController() || e.User.Username == kube.APIServerUser || e.User.Username == kube.OwnUser
+// ByNamespaceController reports whether the namespace controller made the request.
+func (e *Event) ByNamespaceController() bool {
+	return e.ByController() && e.Controller() == "namespace-controller"
 }
 
-type objectRef struct{ APIGroup, Resource, Subresource, Namespace, Name string }
-
-func refOf(o kube.Object) objectRef {
-	return objectRef{APIGroup: o.Kind.Group, Resource: o.Kind.Resource, Namespace: o.Namespace, Name: o.Name}
+// ByControlPlane reports whether a controller, the API server or kcmenv made the request.
+func (e *Event) ByControlPlane() bool {
+	return e.ByController() || e.User.Username == kube.APIServerUser || e.User.Username == kube.OwnUser
 }
 
-func (r objectRef) groupResource() schema.GroupResource {
+// A Ref is what a request is about. It has no name for a collection, or for a create with generateName.
+type Ref struct{ APIGroup, Resource, Subresource, Namespace, Name string }
+
+// RefOf returns the Ref of a request for an object.
+func RefOf(o kube.Object) Ref {
+	return Ref{APIGroup: o.Kind.Group, Resource: o.Kind.Resource, Namespace: o.Namespace, Name: o.Name}
+}
+
+// GroupResource returns the kind's resource.
+func (r Ref) GroupResource() schema.GroupResource {
 	return schema.GroupResource{Group: r.APIGroup, Resource: r.Resource}
 }
 
-// is reports whether r refers to a resource such as "pods" or "roles.rbac.authorization.k8s.io". It
+// Is reports whether r refers to a resource such as "pods" or "roles.rbac.authorization.k8s.io". It
 // compares the group too, because a CRD may have the same plural as a built-in kind.
-func (r objectRef) is(resource string) bool {
-	return r.groupResource() == schema.ParseGroupResource(resource)
+func (r Ref) Is(resource string) bool {
+	return r.GroupResource() == schema.ParseGroupResource(resource)
 }
 
-// covers reports whether a request for r, which may be a collection, can touch an object.
-func (r objectRef) covers(object objectRef) bool {
-	return r.groupResource() == object.groupResource() && r.Namespace == object.Namespace && (r.Name == "" || r.Name == object.Name)
+// Covers reports whether a request for r, which may be a collection, can touch an object.
+func (r Ref) Covers(object Ref) bool {
+	return r.GroupResource() == object.GroupResource() && r.Namespace == object.Namespace && (r.Name == "" || r.Name == object.Name)
 }
 
-// An objectBody holds only the parts of a request or response body that explain a deletion,
+// A Body holds only the parts of a request or response body that explain a deletion,
 // so no Secret's data is ever kept.
-type objectBody struct {
-	Metadata objectMeta
-	Items    []struct{ Metadata objectMeta }
+type Body struct {
+	Metadata Meta
+	Items    []struct{ Metadata Meta }
 	// Details is a field of a Status, and DryRun is a field of DeleteOptions.
 	Details struct{ UID types.UID }
 	DryRun  []string
 }
 
-type objectMeta struct {
+// Meta is the part of an object's metadata that a Body holds.
+type Meta struct {
 	Namespace, Name   string
 	UID               types.UID
 	DeletionTimestamp string
@@ -131,8 +139,8 @@ type objectMeta struct {
 }
 
 // decodeBody returns the zero value for a body that is absent or of another shape.
-func decodeBody(raw json.RawMessage) objectBody {
-	var body objectBody
+func decodeBody(raw json.RawMessage) Body {
+	var body Body
 	_ = json.Unmarshal(raw, &body)
 	return body
 }

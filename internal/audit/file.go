@@ -5,7 +5,13 @@ import (
 	"errors"
 	"io"
 	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 )
+
+// keptBuffer is the most memory that stays in use after a long line.
+const keptBuffer = 1 << 20
 
 // A file reads the lines of a log as they are written, across rotations.
 type file struct {
@@ -35,8 +41,9 @@ func (f *file) skip() error {
 	return err
 }
 
-// read calls each for every new line. each must not retain the line.
-func (f *file) read(each func(line []byte)) error {
+// read calls each for every new line. each must not retain the line. If whole files have been
+// written and rotated away since the last call, read calls overtaken where their lines belong.
+func (f *file) read(each func(line []byte), overtaken func()) error {
 	// Rotation is checked first, so that the old file is read to its true end.
 	current, statErr := os.Stat(f.path)
 	open, err := f.open.Stat()
@@ -51,10 +58,28 @@ func (f *file) read(each func(line []byte)) error {
 	if err != nil {
 		return err
 	}
+	if !f.isNewestBackup(open) {
+		overtaken()
+	}
 	_ = f.open.Close()
 	f.open = next
 	f.reader.Reset(next)
 	return f.drain(each)
+}
+
+// isNewestBackup reports whether a file is the last that was rotated away. The API server renames
+// NAME.EXT to NAME-TIME.EXT, and always keeps the newest of those.
+func (f *file) isNewestBackup(info os.FileInfo) bool {
+	dir, name := filepath.Split(f.path)
+	prefix := strings.TrimSuffix(name, filepath.Ext(name)) + "-"
+	entries, _ := os.ReadDir(dir) // Without them, nothing shows that it is.
+	for _, entry := range slices.Backward(entries) {
+		if strings.HasPrefix(entry.Name(), prefix) && filepath.Ext(entry.Name()) == filepath.Ext(name) {
+			newest, err := os.Stat(filepath.Join(dir, entry.Name()))
+			return err == nil && os.SameFile(newest, info)
+		}
+	}
+	return false
 }
 
 func (f *file) drain(each func(line []byte)) error {
@@ -73,5 +98,8 @@ func (f *file) drain(each func(line []byte)) error {
 			each(f.partial)
 		}
 		f.partial, f.skipping = f.partial[:0], false
+		if cap(f.partial) > keptBuffer {
+			f.partial = nil
+		}
 	}
 }

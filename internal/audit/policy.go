@@ -1,9 +1,3 @@
-// Package audit follows the API server's audit log, to learn what the controllers did, what
-// RBAC refused, what has been written, and which writes are still in progress.
-//
-// A [Log] reads the audit log. It adds the controllers' actions to a [Record], the deletion
-// log, which also explains failed requests and points out each [Habit] that a test has from
-// plain envtest.
 package audit
 
 import (

@@ -16,10 +16,8 @@ import (
 	"fmt"
 	"slices"
 	"sync"
-	"time"
 
 	"golang.org/x/sync/errgroup"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
 	"github.com/kcmenv/envtest-kcm/internal/attach"
@@ -27,6 +25,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -34,17 +33,10 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/rbac"
 	"github.com/kcmenv/envtest-kcm/internal/report"
 	"github.com/kcmenv/envtest-kcm/internal/sweep"
-)
-
-const (
-	// auditPoll is how often the audit log is read, and so how soon a controller's action
-	// is logged.
-	auditPoll = 25 * time.Millisecond
-	// searchPatience limits the search for an object's owner. It is short because the
-	// deletion log is blocked until the search returns.
-	searchPatience = 2 * time.Second
+	"github.com/kcmenv/envtest-kcm/internal/writes"
 )
 
 // A Cluster is the running state behind an Environment, a ControllerManager that is used by
@@ -52,9 +44,13 @@ const (
 type Cluster struct {
 	config config.Config
 	// plane is nil for a cluster that Inject runs.
-	plane  *plane.Plane
-	logger *logging.Logger
-	record *audit.Record
+	plane   *plane.Plane
+	logger  *logging.Logger
+	log     *audit.Log
+	record  *deletions.Record
+	denials *rbac.Denials
+	writes  *writes.Index
+	audit   plane.Audit
 	// namespaces tracks the namespaces that kcmtest has created.
 	namespaces report.Namespaces
 	// cleanups are run by Stop, in reverse order.
@@ -76,7 +72,7 @@ type Cluster struct {
 	// guest is nil unless another kcmenv process runs the cluster.
 	guest    *attach.Guest
 	nodes    nodes.Nodes
-	finisher *sweep.Finisher
+	finisher *sweep.Sweeper
 	baseline sweep.Baseline
 
 	mu sync.Mutex
@@ -89,8 +85,7 @@ type Cluster struct {
 
 func newCluster(cfg config.Config, p *plane.Plane) *Cluster {
 	c := &Cluster{config: cfg, plane: p, logger: cmp.Or(cfg.Logger, logging.New()), nodes: nodes.None{}, establisher: &kcm.Establisher{}, started: make(chan struct{})}
-	c.record = audit.NewRecord(c.logger)
-	c.record.Listener = cfg.Listener
+	c.observe(audit.Absent(errors.New("this is an existing cluster, whose audit log kcmenv does not have")))
 	return c
 }
 
@@ -106,7 +101,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 	if err := take(ctx, steps[cfg.Mode]...); err != nil {
 		return nil, errors.Join(err, c.Stop())
 	}
-	c.reporter = &report.Reporter{Cluster: c.explainer(), Record: c.record, Guard: c.guard, Logger: c.logger, Namespaces: &c.namespaces}
+	c.reporter = &report.Reporter{Cluster: c.explainer(), Log: c.log, Guard: c.guard, Logger: c.logger, Namespaces: &c.namespaces}
 	if c.guest != nil {
 		c.reporter.Others = c.guest.OtherNamespaces
 	}
@@ -161,43 +156,27 @@ func (c *Cluster) makeGuard(context.Context) (err error) {
 func (c *Cluster) planeOptions() plane.Options {
 	return plane.Options{
 		Config: c.config, Paths: c.paths, Version: c.serverVersion, Signer: c.chosen.selection.Has(controllers.CSRSigning),
-		Guard: c.guard, Record: c.record, Logger: c.logger,
+		Guard: c.guard, Audit: c.audit, Logger: c.logger,
 	}
+}
+
+func (c *Cluster) observe(log *audit.Log) {
+	c.log, c.record, c.denials, c.writes = log, deletions.NewRecord(log, c.logger, c.config.Listener), rbac.NewDenials(log), writes.NewIndex(log)
 }
 
 func (c *Cluster) startPlane(ctx context.Context) (err error) {
-	c.server, err = c.plane.Start(ctx, c.planeOptions())
+	if c.audit, err = c.plane.OpenAudit(c.guard, c.logger); err != nil {
+		return err
+	}
+	c.onStop(c.audit.Log.Close)
 	c.onStop(c.plane.Stop)
-	if c.server.Audit != nil {
-		c.onStop(c.server.Audit.Close)
+	if c.server, err = c.plane.Start(ctx, c.planeOptions()); err != nil {
+		return err
 	}
-	c.followRecord()
-	return err
-}
-
-// followRecord starts a goroutine that follows the audit log, so that the controllers'
-// actions are logged as they happen.
-func (c *Cluster) followRecord() {
-	ctx, stop := context.WithCancel(context.Background())
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
-		for last := false; !last; {
-			last = !kube.Sleep(ctx, auditPoll)
-			c.syncRecord()
-			c.record.Summarize(last)
-		}
-	}()
-	c.onStop(neverFails(func() {
-		stop()
-		<-done
-	}))
-}
-
-func (c *Cluster) syncRecord() {
-	if c.server.Audit != nil {
-		_ = c.server.Audit.Sync() // Denials reports a log that cannot be read.
-	}
+	c.observe(c.audit.Log)
+	c.server.Admin = c.record.Explaining(c.server.Admin)
+	c.plane.SetConfig(c.server.Admin)
+	return nil
 }
 
 func (c *Cluster) attach(context.Context) (err error) {
@@ -210,8 +189,8 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 		return err
 	}
 	c.onStop(neverFails(c.client.Close))
-	if c.server.Audit != nil {
-		c.server.Audit.FindOwnersWith(c.findOwner)
+	if c.config.Mode == config.Own || c.config.Mode == config.Injected {
+		c.onStop(neverFails(c.record.Follow(c.client.FindOwner)))
 	} else if c.config.Mode == config.Alone || c.config.Mode == config.Visited {
 		return nil
 	}
@@ -221,12 +200,6 @@ func (c *Cluster) connect(ctx context.Context) (err error) {
 		return fmt.Errorf("reach the existing cluster at %s: %w; start it, or unset UseExistingCluster and USE_EXISTING_CLUSTER", c.server.Admin.Host, err)
 	}
 	return err
-}
-
-func (c *Cluster) findOwner(owner metav1.OwnerReference) (kube.Object, error) {
-	ctx, cancel := context.WithTimeout(context.Background(), searchPatience)
-	defer cancel()
-	return c.client.FindOwner(ctx, owner)
 }
 
 func (c *Cluster) startEstablisher(context.Context) error {
@@ -265,8 +238,8 @@ func (c *Cluster) startOwnControllers(ctx context.Context) error {
 }
 
 func (c *Cluster) startFinisher(context.Context) error {
-	cluster := sweep.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Audit: c.server.Audit, Record: c.record, Nodes: c.nodes}
-	c.finisher = sweep.NewFinisher(cluster)
+	cluster := sweep.Cluster{Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Writes: c.writes, Record: c.record, Nodes: c.nodes}
+	c.finisher = sweep.New(cluster)
 	c.onStop(neverFails(c.finisher.Stop))
 	if c.config.FastNamespaceDeletion {
 		c.finisher.WatchNamespaces()
@@ -280,7 +253,7 @@ func (c *Cluster) startFinisher(context.Context) error {
 func (c *Cluster) explainer() explain.Cluster {
 	explainer := explain.Cluster{
 		Client: c.client, Status: c.status, PodsFirst: c.podsFirst, Collector: c.server.CollectorUser, Manager: c.server.ManagerUser,
-		Audit: c.server.Audit, Existing: c.Foreign(), Fast: c.config.FastNamespaceDeletion, Nodes: c.config.HasNodes(),
+		Record: c.record, Denials: c.denials, Foreign: c.Foreign(), Fast: c.config.FastNamespaceDeletion, Nodes: c.config.HasNodes(),
 	}
 	if c.guest != nil {
 		explainer.Fast, explainer.Nodes = c.guest.FastNamespaceDeletion, c.guest.Nodes > 0

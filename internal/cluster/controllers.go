@@ -170,7 +170,7 @@ func (c *Cluster) runControllers(ctx context.Context, cfg config.Config, chosen 
 		out, errOut := cfg.Output(cfg.Manager.Out, cfg.Manager.Err)
 		now.manager, err = kcm.Start(ctx, kcm.Options{
 			Binary: chosen.binary, Controllers: chosen.selection, Server: facts, Nodes: c.config.HasNodes(), Args: cfg.Manager.Args, Out: out, Err: errOut,
-			Client: c.client, Collector: c.server.Collector, Others: c.server.Manager, Establisher: c.establisher, Audit: c.server.Audit,
+			Client: c.client, Collector: c.server.Collector, Others: c.server.Manager, Establisher: c.establisher, Writes: c.writes,
 			Guard: c.guard, Timeout: cfg.StartTimeout, Logger: c.logger,
 		})
 	}

@@ -27,7 +27,7 @@ func (c *Cluster) ExportLogs(dir string) error {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return fmt.Errorf("export logs: %w", err)
 	}
-	c.syncRecord()
+	c.log.Sync()
 	files := map[string]string{}
 	if !c.Foreign() {
 		files["actions.log"] = joinLines(c.record.Lines())

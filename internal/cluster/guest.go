@@ -7,7 +7,9 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
 // findHost looks for another kcmenv process that runs this API server, and attaches to it
@@ -39,13 +41,12 @@ func (c *Cluster) joinHost(context.Context) (err error) {
 			return unreadable(err)
 		}
 	}
-	if c.guest.AuditLog != "" {
-		if err := c.followHostsAudit(); err != nil {
-			return unreadable(err)
-		}
+	if err := c.followHostsAudit(); err != nil {
+		return unreadable(err)
 	}
-	c.server.Admin = c.plane.Adopt(c.server.Audit)
-	c.followRecord()
+	c.plane.Adopt()
+	c.server.Admin = c.record.Explaining(c.server.Admin)
+	c.plane.SetConfig(c.server.Admin)
 	return nil
 }
 
@@ -53,17 +54,25 @@ func unreadable(err error) error {
 	return fmt.Errorf("read the logs of the attached cluster: %w; start it again, with a TMPDIR that this process can see", err)
 }
 
-func (c *Cluster) followHostsAudit() (err error) {
-	if c.server.Audit, err = audit.NewLog(c.guest.AuditLog, c.record); err != nil {
-		return err
-	}
-	c.onStop(c.server.Audit.Close)
-	// A shell command asks about what has already happened, so it reads the log from the start.
-	if c.config.Mode == config.Visited {
+func (c *Cluster) followHostsAudit() error {
+	if c.guest.Audit == (audit.Paths{}) {
+		c.observe(plane.CallersAudit())
 		return nil
 	}
-	c.server.Audit.FindOwnersWith(c.findOwner)
-	return c.server.Audit.SkipPast()
+	log, err := audit.Open(c.guest.Audit)
+	if err != nil {
+		return err
+	}
+	c.onStop(log.Close)
+	c.observe(log)
+	// A shell command asks about what has already happened, so it reads the log from the start.
+	if c.config.Mode == config.Visited {
+		c.onStop(neverFails(c.record.Follow(deletions.FindNoOwner)))
+		return nil
+	}
+	err = log.SkipPast()
+	c.onStop(neverFails(c.record.Follow(c.client.FindOwner)))
+	return err
 }
 
 // answerForWebhooks arranges for the installed webhooks to be removed: by Stop, or by the

@@ -18,7 +18,7 @@ import (
 func (c *Cluster) acceptGuests(port string) {
 	host := attach.Host{
 		Describe: c.describe, Status: c.status, Collector: hostedCollector{c}, Nodes: c.simulated, Logger: c.logger,
-		Finisher: func() *sweep.Finisher { return c.finisher }, Reset: c.resetForShell,
+		Finisher: func() *sweep.Sweeper { return c.finisher }, Reset: c.resetForShell,
 	}
 	if stop, err := host.Serve(c.guard, port); err != nil {
 		c.logger.Warn(err, "a suite that attaches will treat this cluster as one that kcmenv did not start")
@@ -62,9 +62,7 @@ func (c *Cluster) describe(ctx context.Context) (d attach.Description, err error
 		Controllers: c.chosen.selection.Names(), Available: c.chosen.available, PodsFirst: c.podsFirst(),
 		Nodes: c.config.Nodes, FastNamespaceDeletion: c.config.FastNamespaceDeletion, FinishPodDeletion: c.config.FinishPodDeletion,
 	}
-	if c.server.Audit != nil {
-		d.AuditLog = c.server.Audit.Path()
-	}
+	d.Audit = c.log.Paths()
 	for _, log := range c.guard.Logs() {
 		d.Logs = append(d.Logs, log.Path())
 	}

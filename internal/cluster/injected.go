@@ -31,15 +31,17 @@ func Inject(ctx context.Context, cfg config.Config, server string, args []string
 		return err
 	}
 	c.serverVersion, _ = binaries.ServerVersion(ctx, server) // Launch gives a better error.
+	var err error
+	if c.audit, err = plane.OpenLaunchersAudit(c.guard, c.logger, args); err != nil {
+		return errors.Join(err, c.Stop())
+	}
+	c.onStop(c.audit.Log.Close)
+	c.observe(c.audit.Log)
 	launched, err := plane.Launch(c.planeOptions(), args)
 	if err != nil {
 		return errors.Join(err, c.Stop())
 	}
 	c.onStop(launched.Stop)
-	c.server.Audit = launched.Audit
-	if launched.Audit != nil {
-		c.onStop(launched.Audit.Close)
-	}
 	c.acceptGuests(launched.Port())
 
 	serving, cancel := context.WithCancel(ctx)
@@ -66,9 +68,7 @@ func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, l
 	awaitServing := func(ctx context.Context) (err error) {
 		ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
 		defer cancel()
-		if c.server, err = launched.AwaitServing(ctx); err == nil {
-			c.followRecord()
-		}
+		c.server, err = launched.AwaitServing(ctx)
 		return err
 	}
 	if err := take(ctx, c.findBinaries, awaitServing, c.connect, c.startEstablisher, c.startNodes, c.startFinisher); err != nil {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -13,7 +14,6 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
@@ -62,9 +62,7 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 // waited finishes a wait for deletion, and returns the wait's error. It catches up with the
 // audit log, so that what the controllers did is logged before the wait returns.
 func (c *Cluster) waited(err error) error {
-	if c.server.Audit != nil {
-		c.server.Audit.CatchUp()
-	}
+	c.record.CatchUp()
 	if stuck := (explain.StuckError{}); errors.As(err, &stuck) && c.Foreign() {
 		c.mu.Lock()
 		defer c.mu.Unlock()
@@ -84,16 +82,13 @@ func (c *Cluster) Reset(ctx context.Context) error {
 }
 
 // Denials returns what RBAC has refused.
-func (c *Cluster) Denials() ([]audit.Denial, error) {
-	switch {
-	case c.Foreign():
-		return nil, errors.New("denials cannot be observed on an existing cluster, whose audit log kcmenv does not have")
-	case c.server.Audit == nil:
-		return nil, errors.New("denials cannot be observed, because the API server's audit flags are set; remove them, or read that audit log")
+func (c *Cluster) Denials() ([]rbac.Denial, error) {
+	if off := c.log.Off(); off != nil {
+		return nil, fmt.Errorf("denials cannot be observed, because %w", off)
 	}
-	lost := c.server.Audit.Check(context.Background(), c.client)
-	denials, err := c.server.Audit.Denials()
-	if err := cmp.Or(err, lost); err != nil {
+	broken := c.log.Check(context.Background(), c.client)
+	denials := c.denials.Since(time.Time{})
+	if err := cmp.Or(c.log.Lost(), broken); err != nil {
 		return denials, fmt.Errorf("some denials cannot be observed: %w", err)
 	}
 	return denials, nil

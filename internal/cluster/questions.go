@@ -27,9 +27,7 @@ func (c *Cluster) Survey(ctx context.Context, scope explain.Scope) (explain.Find
 	if c.Foreign() {
 		explainer.MayProbe = never
 	}
-	if c.server.Audit != nil {
-		c.server.Audit.CatchUp()
-	}
+	c.record.CatchUp()
 	return explainer.Survey(ctx, scope)
 }
 

@@ -13,9 +13,9 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
@@ -77,7 +77,7 @@ type Extras struct {
 	// Logger replaces controller-runtime's logger. Listener is told of what is added
 	// to the deletion log.
 	Logger   *logging.Logger
-	Listener audit.Listener
+	Listener deletions.Listener
 }
 
 // A Config is Fields combined with the environment variables.

@@ -33,7 +33,7 @@ func (e *explainer) mayProbe(o kube.Object) bool {
 	if e.MayProbe != nil && !e.MayProbe(o) {
 		return false
 	}
-	return !e.Existing || o.UID == e.subject.UID || e.subject.Kind.Is("namespaces") && o.Namespace == e.subject.Name
+	return !e.Foreign || o.UID == e.subject.UID || e.subject.Kind.Is("namespaces") && o.Namespace == e.subject.Name
 }
 
 func (e *explainer) refusesDelete(ctx context.Context, actor kube.Identity, o kube.Object) bool {
@@ -51,7 +51,7 @@ func (e *explainer) refusesUpdate(ctx context.Context, actor kube.Identity, o ku
 // refusesFinalize makes dry runs of the namespace controller's last two steps, and reports whether
 // admission refuses either. It makes none on a cluster that kcmenv did not start.
 func (e *explainer) refusesFinalize(ctx context.Context, o kube.Object, namespace *corev1.Namespace) bool {
-	if e.Existing {
+	if e.Foreign {
 		return false
 	}
 	namespaces, options := e.Client.CoreV1().Namespaces(), metav1.UpdateOptions{DryRun: dryRun()}

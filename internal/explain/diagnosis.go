@@ -104,7 +104,7 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 	switch {
 	case claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimBound:
 		return withDetail(fmt.Sprintf("it waits for the PersistentVolume %q", claim.Spec.VolumeName), d.lastWarning(ctx, s))
-	case name == "" && !d.Nodes && !d.Existing:
+	case name == "" && !d.Nodes && !d.Foreign:
 		return "it has no StorageClass, and no volume matches it; " + cure.AddNodes + " for a default class"
 	case name == "":
 		return "it has no StorageClass, and no volume matches it"
@@ -112,9 +112,9 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 		return fmt.Sprintf("its StorageClass %q does not exist", name) + d.ifOurs("; create it with the provisioner "+kubelet.Provisioner)
 	case err != nil:
 		return d.lastWarning(ctx, s)
-	case !d.Existing && class.Provisioner != kubelet.Provisioner:
+	case !d.Foreign && class.Provisioner != kubelet.Provisioner:
 		return fmt.Sprintf("its StorageClass %q has the provisioner %s, and only %s is simulated", name, class.Provisioner, kubelet.Provisioner)
-	case !d.Existing && !d.Nodes:
+	case !d.Foreign && !d.Nodes:
 		return "nothing provisions volumes; " + cure.AddNodes
 	case ptr.Deref(class.VolumeBindingMode, "") == storagev1.VolumeBindingWaitForFirstConsumer && claim.Annotations["volume.kubernetes.io/selected-node"] == "":
 		return fmt.Sprintf("its StorageClass %q binds only once a pod that uses the claim is scheduled", name)
@@ -124,7 +124,7 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 }
 
 func (d *diagnosis) ifOurs(text string) string {
-	if d.Existing {
+	if d.Foreign {
 		return ""
 	}
 	return text
@@ -136,7 +136,7 @@ func (d *diagnosis) serviceCause(ctx context.Context, s subject) string {
 	switch {
 	case unaddressed && service.Spec.LoadBalancerClass != nil:
 		return fmt.Sprintf("is the controller of its loadBalancerClass %q running?", *service.Spec.LoadBalancerClass)
-	case unaddressed && !d.Nodes && !d.Existing:
+	case unaddressed && !d.Nodes && !d.Foreign:
 		return cure.AddNodes + ", or write its status"
 	case unaddressed:
 		return d.lastWarning(ctx, s)

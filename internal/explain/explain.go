@@ -11,11 +11,11 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
 const (
@@ -33,10 +33,11 @@ type Cluster struct {
 	// Collector and Manager are the users that the garbage collector and the other controllers act
 	// as, where that is known. Admission may refuse them what it allows an administrator.
 	Collector, Manager kube.Identity
-	// Audit is nil unless kcmenv configured the API server's audit log.
-	Audit *audit.Log
-	// Existing is set for a cluster that kcmenv did not start.
-	Existing bool
+	// Record and Denials are empty unless kcmenv configured the API server's audit log.
+	Record  *deletions.Record
+	Denials *rbac.Denials
+	// Foreign is set for a cluster that kcmenv did not start.
+	Foreign bool
 	// MayProbe, if it is set, narrows down the objects that dry runs are made on.
 	MayProbe func(kube.Object) bool
 	// Fast is set if FastNamespaceDeletion is on.
@@ -94,10 +95,7 @@ func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit in
 // ownersFirst moves each object whose owner is also in the list to the end, so that a chain of
 // owners is explained from its top.
 func ownersFirst(objects []kube.Object) []kube.Object {
-	uids := sets.New[types.UID]()
-	for _, o := range objects {
-		uids.Insert(o.UID)
-	}
+	uids := kube.UIDs(objects)
 	isOwned := func(o kube.Object) bool {
 		return slices.ContainsFunc(o.OwnerReferences, func(owner metav1.OwnerReference) bool { return uids.Has(owner.UID) })
 	}

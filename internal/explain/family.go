@@ -6,7 +6,6 @@ import (
 	"slices"
 	"time"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
@@ -28,25 +27,43 @@ type Family struct {
 	uids    sets.Set[types.UID]
 }
 
-// FamilyOf returns an object's family, or nil if the object is known to be gone. It must be called
-// before the object is deleted, because once a dependent has gone, nothing links its own
-// dependents to the family.
+// FamilyOf returns an object's family, or nil if nothing is known of the object. Once a dependent
+// has gone, only the deletion log links its own dependents to the family.
 func (c Cluster) FamilyOf(ctx context.Context, scheme *runtime.Scheme, object client.Object, withDependents bool) (*Family, error) {
 	f := &Family{cluster: c, began: time.Now()}
-	err := persist(ctx, func() (err error) {
-		if f.members, err = c.identify(ctx, scheme, []client.Object{object}); err != nil || len(f.members) == 0 {
+	err := persist(ctx, func() error {
+		if err := f.findRoot(ctx, scheme, object); err != nil {
 			return err
 		}
-		if f.Root = f.members[0]; !withDependents {
+		if f.Root.UID == "" || !withDependents {
 			return nil
 		}
 		f.uids = sets.New(f.Root.UID)
 		return f.addDependents(ctx)
 	})
-	if err != nil || len(f.members) == 0 {
+	if err != nil || f.Root.UID == "" {
 		return nil, err
 	}
 	return f, nil
+}
+
+// findRoot takes an object without a UID for the one that has its name, or else last had it.
+func (f *Family) findRoot(ctx context.Context, scheme *runtime.Scheme, object client.Object) error {
+	described, err := f.cluster.describe(ctx, scheme, []client.Object{object}, true)
+	if err != nil || len(described) == 0 {
+		return err
+	}
+	root := described[0]
+	root.UID, err = f.cluster.uidOf(ctx, root)
+	if err != nil {
+		return err
+	}
+	if root.UID == "" {
+		f.cluster.Record.CatchUp()
+		root.UID = f.cluster.Record.LastDeleted(root)
+	}
+	f.Root, f.members = root, []kube.Object{root}
+	return nil
 }
 
 // addDependents adds, at any depth, the objects that have no owner outside the family.
@@ -60,16 +77,12 @@ func (f *Family) addDependents(ctx context.Context) error {
 		namespace = f.Root.Namespace
 	}
 	listing := f.cluster.Client.List(ctx, api.Kinds, namespace)
-	dependents := kube.ByOwner(listing.Objects)
-	outside := func(owner metav1.OwnerReference) bool { return !f.uids.Has(owner.UID) }
-	for i := 0; i < len(f.members); i++ {
-		for _, o := range dependents[f.members[i].UID] {
-			if !f.uids.Has(o.UID) && !slices.ContainsFunc(o.OwnerReferences, outside) {
-				f.uids.Insert(o.UID)
-				f.members = append(f.members, o)
-			}
-		}
-	}
+	// What the list lacks because the garbage collector has deleted it may not be logged yet.
+	f.cluster.Record.CatchUp()
+	listed := kube.UIDs(listing.Objects)
+	collected := kube.Filter(f.cluster.Record.Collected(namespace), func(o kube.Object) bool { return !listed.Has(o.UID) })
+	dependents := kube.Dependents(append(listing.Objects, collected...), f.uids, kube.EveryOwner)
+	f.members = append(f.members, kube.Filter(dependents, func(o kube.Object) bool { return listed.Has(o.UID) })...)
 	// On an existing cluster, the user may not be allowed to see every kind.
 	f.Unlisted = slices.DeleteFunc(listing.Failed, func(failed kube.ListError) bool { return kube.Refused(failed.Err) })
 	if len(f.Unlisted) > 0 && !f.cluster.Client.Healthy(ctx) {

@@ -11,7 +11,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -79,10 +78,8 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 
 // explainForeignFinalizer is for a finalizer that no built-in controller removes.
 func (e *explainer) explainForeignFinalizer(o kube.Object, remains string) {
-	var denials []audit.Denial
-	if e.Audit != nil {
-		denials = e.Audit.DenialsBearingOn(o)
-	}
+	created, deleted := e.Record.Lifetime(o)
+	denials := e.Denials.BearingOn(o, created, deleted)
 	if len(denials) == 0 {
 		e.say(o, remains+"; is its controller running?")
 	}

@@ -6,13 +6,14 @@ import (
 	"reflect"
 	"slices"
 
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/client/apiutil"
+
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
@@ -31,21 +32,27 @@ func (c Cluster) Name(ctx context.Context, scheme *runtime.Scheme, objects ...cl
 }
 
 // identify finds each object's kind and UID, and leaves out those known to be gone.
-func (c Cluster) identify(ctx context.Context, scheme *runtime.Scheme, objects []client.Object) (targets []kube.Object, _ error) {
-	described, err := c.describe(ctx, scheme, objects, true)
-	for _, target := range described {
-		if target.UID == "" {
-			found, exists, err := c.Client.Get(ctx, target.Kind, target.Namespace, target.Name, "")
-			if err != nil {
-				return nil, requestFailed(target.String(), err)
-			} else if !exists {
-				continue
-			}
-			target.UID = found.UID
-		}
-		targets = append(targets, target)
+func (c Cluster) identify(ctx context.Context, scheme *runtime.Scheme, objects []client.Object) ([]kube.Object, error) {
+	targets, err := c.describe(ctx, scheme, objects, true)
+	if err != nil {
+		return nil, err
 	}
-	return targets, err
+	for i, target := range targets {
+		targets[i].UID, err = c.uidOf(ctx, target)
+		if err != nil {
+			return nil, err
+		}
+	}
+	return kube.Filter(targets, func(o kube.Object) bool { return o.UID != "" }), nil
+}
+
+// uidOf returns o's UID or, if it has none, that of the object with its name, or "".
+func (c Cluster) uidOf(ctx context.Context, o kube.Object) (types.UID, error) {
+	if o.UID != "" {
+		return o.UID, nil
+	}
+	found, _, err := c.Client.Get(ctx, o.Kind, o.Namespace, o.Name, "")
+	return found.UID, requestFailed(o.String(), err)
 }
 
 // describe returns the kind and name of each object. An object that was deleted along with its CRD
@@ -102,17 +109,9 @@ func (c Cluster) undiscovered(ctx context.Context, groupKind schema.GroupKind) (
 		return kube.Kind{}, false, err
 	}
 	for _, crd := range crds.Items {
-		if crd.Spec.Group != groupKind.Group || crd.Spec.Names.Kind != groupKind.Kind {
-			continue
+		if kind := kube.KindOf(&crd); kind.GroupKind() == groupKind {
+			return kind, true, nil
 		}
-		kind := kube.Kind{Name: groupKind.Kind, Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped}
-		kind.Group, kind.Resource = crd.Spec.Group, crd.Spec.Names.Plural
-		for _, version := range crd.Spec.Versions {
-			if version.Served {
-				kind.Version = version.Name
-			}
-		}
-		return kind, true, nil
 	}
 	return kube.Kind{}, false, nil
 }

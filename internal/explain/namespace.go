@@ -59,7 +59,7 @@ func (e *explainer) explainNamespace(ctx context.Context, o kube.Object) {
 	const waits = "waits for the namespace controller, which starts after 5s and looks again every 8s or more"
 	switch {
 	case len(e.lines) > before, e.refusesFinalize(ctx, o, namespace):
-	case e.Existing:
+	case e.Foreign:
 		e.say(o, waits)
 	case e.Fast:
 		e.say(o, "waits for writes that began before its deletion; is an admission webhook slow?")

@@ -32,7 +32,7 @@ func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 	}
 	if cause = cmp.Or(cause, s.condition(metav1.ConditionFalse, "Ready")); cause != "" {
 		return "; " + cause
-	} else if d.Existing || d.Nodes {
+	} else if d.Foreign || d.Nodes {
 		return withDetail(", and not Ready", d.lastWarning(ctx, s))
 	}
 	return ", and not Ready, because there is no scheduler and no kubelet; " + cure.AddNodes + ", or " + cure.WriteStatus
@@ -40,7 +40,7 @@ func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 
 func (d *diagnosis) schedulerCause(pod *corev1.Pod) string {
 	switch {
-	case !d.Nodes && !d.Existing:
+	case !d.Nodes && !d.Foreign:
 		return ""
 	case pod.Spec.SchedulerName != corev1.DefaultSchedulerName:
 		return fmt.Sprintf("not scheduled; is its scheduler %q running?", pod.Spec.SchedulerName)
@@ -112,7 +112,7 @@ func (e *explainer) explainPod(ctx context.Context, o kube.Object) {
 	switch {
 	case err != nil || pod.Spec.NodeName == "" || ptr.Deref(pod.DeletionGracePeriodSeconds, 1) == 0:
 	case e.refusesDelete(ctx, kube.Identity{}, o):
-	case e.Existing:
+	case e.Foreign:
 		e.say(o, fmt.Sprintf("bound to node %q, and no kubelet has confirmed its deletion; %s", pod.Spec.NodeName, cure.NotForced))
 	case e.Nodes:
 		cause := cmp.Or(e.diagnosis.heldCause(ctx, pod), e.diagnosis.lastWarning(ctx, subject{Object: o}), "the simulated kubelet may only be slow; wait longer")

@@ -13,7 +13,6 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -186,7 +185,7 @@ func (d *diagnosis) linesWithClaims(ctx context.Context, objects []kube.Object) 
 
 // below returns a pod's claims, the pods that a Service selects, or else what an object
 // owns, nearest first.
-func (d *diagnosis) below(ctx context.Context, s subject) (objects []kube.Object) {
+func (d *diagnosis) below(ctx context.Context, s subject) []kube.Object {
 	if s.IsPod() {
 		return d.claimsOf(ctx, []kube.Object{s.Object})
 	} else if s.Kind.Is("services") {
@@ -196,16 +195,10 @@ func (d *diagnosis) below(ctx context.Context, s subject) (objects []kube.Object
 	if err != nil {
 		return nil
 	}
-	dependents, seen := kube.ByOwner(listWithinPatience(ctx, d.Client, api.Kinds, s.Namespace).Objects), sets.New[types.UID](s.UID)
-	for queue := dependents[s.UID]; len(queue) > 0; queue = queue[1:] {
-		if o := queue[0]; !seen.Has(o.UID) {
-			seen.Insert(o.UID)
-			if queue = append(queue, dependents[o.UID]...); o.IsPod() || o.Kind.Is("services") || mayHaveReadiness(o) {
-				objects = append(objects, o)
-			}
-		}
-	}
-	return objects
+	listing := listWithinPatience(ctx, d.Client, api.Kinds, s.Namespace)
+	return kube.Filter(kube.Dependents(listing.Objects, sets.New(s.UID), kube.AnyOwner), func(o kube.Object) bool {
+		return o.IsPod() || o.Kind.Is("services") || mayHaveReadiness(o)
+	})
 }
 
 func (d *diagnosis) claimsOf(ctx context.Context, objects []kube.Object) (claims []kube.Object) {

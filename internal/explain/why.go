@@ -8,7 +8,6 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -48,7 +47,7 @@ func (c Cluster) doomed(ctx context.Context, o kube.Object) bool {
 	}
 	api, err := c.Client.Discover(ctx)
 	return err == nil && slices.ContainsFunc(o.OwnerReferences, func(reference metav1.OwnerReference) bool {
-		kind, served := api.Find(schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind).GroupKind())
+		kind, served := api.OwnerKind(reference)
 		if !served || kind.Namespaced && o.Namespace == "" {
 			return true
 		}

@@ -18,7 +18,6 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
@@ -27,6 +26,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/internal/supervisor"
+	"github.com/kcmenv/envtest-kcm/internal/writes"
 )
 
 // Options are what Start needs.
@@ -46,7 +46,7 @@ type Options struct {
 	Collector, Others *rest.Config
 
 	Establisher *Establisher
-	Audit       *audit.Log
+	Writes      *writes.Index
 
 	Guard *process.Guard
 	// Timeout is how long a start may go without progress.

@@ -81,11 +81,11 @@ func (c *collector) hear(definition crd, gone bool) {
 
 // starved reports whether the collector is due a turn. The caller must hold c.mu.
 func (c *collector) starved() bool {
-	if !c.Establisher.active() || c.Audit == nil || c.Status().State != controllers.Starting {
+	if !c.Establisher.active() || c.Writes.Blind() || c.Status().State != controllers.Starting {
 		return false
 	}
 	waited := min(time.Since(c.downSince), time.Since(c.turnEnded))
-	likely, possible := c.Audit.LastGarbage()
+	likely, possible := c.Writes.LastGarbage()
 	if waited > waitIfPossible && (likely.After(c.surelyCaughtUp) || possible.After(c.surelyCaughtUp)) {
 		return true
 	}
@@ -152,7 +152,7 @@ func (c *collector) takeTurns(lifetime context.Context) {
 func (c *collector) awaitEndOfTurn(lifetime context.Context) {
 	ctx, cancel := context.WithTimeout(lifetime, longestTurn)
 	defer cancel()
-	if c.Audit.Check(ctx, c.Client) != nil {
+	if !c.Writes.Works(ctx, c.Client) {
 		return
 	}
 	for starting := time.Now(); time.Since(starting) < workTime && !c.heldKindIsWritten() && kube.Sleep(ctx, turnPoll); {
@@ -167,7 +167,7 @@ func (c *collector) awaitEndOfTurn(lifetime context.Context) {
 // heldKindIsWritten reports whether a client has begun to write an object of a held CRD. A client
 // that skips discovery can, because the API server serves a kind before it is established.
 func (c *collector) heldKindIsWritten() bool {
-	inUse := c.Audit.InUse()
+	inUse := c.Writes.InUse()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, definition := range c.held {

@@ -2,16 +2,16 @@ package kcm
 
 import (
 	"cmp"
-	"path/filepath"
 	"testing"
 	"time"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/types"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/audit/audittest"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
+	"github.com/kcmenv/envtest-kcm/internal/writes"
 )
 
 // mayEstablish reports whether the gate opens for a CRD without a further event.
@@ -89,11 +89,9 @@ func TestOnlyGarbageThatIsWaitingEarnsATurn(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			r := newRig(t)
-			log, err := audit.NewLog(kit.WriteFile(t, filepath.Join(t.TempDir(), "audit"), cmp.Or(test.events, "{}")+"\n"), audit.NewRecord(r.Logger))
-			kit.Must(t, err)
-			defer log.Close()
-			kit.Must(t, log.Sync())
-			r.Audit, r.Establisher = log, &Establisher{client: &kube.Client{}}
+			log := audittest.New(t)
+			r.Writes, r.Establisher = writes.NewIndex(log.Log), &Establisher{client: &kube.Client{}}
+			log.AddLine(cmp.Or(test.events, "{}"))
 			r.next()
 			r.readySince = time.Now()
 			r.workedUntil(r.readySince.Add(test.worked))

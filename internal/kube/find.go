@@ -43,6 +43,17 @@ func (s *Search) AddObjects(objects ...Object) {
 	}
 }
 
+// Covers reports whether Find would return an object if it existed, whatever version o's kind has.
+func (s Search) Covers(o Object) bool {
+	sameResource := func(kind Kind) bool { return kind.GroupResource() == o.Kind.GroupResource() }
+	for kind, names := range s.named {
+		if sameResource(kind) && names.Has(types.NamespacedName{Namespace: o.Namespace, Name: o.Name}) {
+			return true
+		}
+	}
+	return slices.ContainsFunc(s.whole, sameResource)
+}
+
 // Find is like List, but returns what a Search asks for. It reads objects by name where it can,
 // because such a read goes straight to etcd. A list waits for the API server's cache to catch up,
 // which takes up to 100 ms if the kind has just been listed.

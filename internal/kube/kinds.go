@@ -148,10 +148,18 @@ func (c *Client) CustomKind(ctx context.Context, resource schema.GroupResource) 
 	if err != nil {
 		return Kind{}, false, client.IgnoreNotFound(err)
 	}
-	for _, v := range crd.Spec.Versions {
-		if v.Served {
-			return Kind{GroupVersionResource: resource.WithVersion(v.Name), Name: crd.Spec.Names.Kind, Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped, Deletable: true}, true, nil
+	kind := KindOf(crd)
+	return kind, kind.Version != "", nil
+}
+
+// KindOf returns the kind that a CRD defines. Its version is the first that is served, or "".
+func KindOf(crd *apiextensionsv1.CustomResourceDefinition) Kind {
+	kind := Kind{Name: crd.Spec.Names.Kind, Namespaced: crd.Spec.Scope == apiextensionsv1.NamespaceScoped, Deletable: true}
+	kind.Group, kind.Resource = crd.Spec.Group, crd.Spec.Names.Plural
+	for _, version := range crd.Spec.Versions {
+		if version.Served {
+			kind.Version = cmp.Or(kind.Version, version.Name)
 		}
 	}
-	return Kind{}, false, nil
+	return kind
 }

@@ -5,18 +5,13 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"math"
 	"slices"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/fields"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/client-go/metadata"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -24,11 +19,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-const (
-	parallelRequests = 16
-	// listTimeout keeps a webhook that never answers from holding up every other kind.
-	listTimeout = 10 * time.Second
-)
+const parallelRequests = 16
 
 // An Object is the metadata of an object of any kind.
 type Object struct {
@@ -75,70 +66,11 @@ func IsCollectorFinalizer(finalizer string) bool {
 	return finalizer == metav1.FinalizerDeleteDependents || finalizer == metav1.FinalizerOrphanDependents
 }
 
-// A Listing is the objects of many kinds.
-type Listing struct {
-	Objects []Object
-	// Failed holds the kinds that could not be listed.
-	Failed []ListError
-}
-
-// A ListError is why a kind could not be listed.
-type ListError struct {
-	Kind Kind
-	Err  error
-}
-
-func (e ListError) Error() string {
-	return fmt.Sprintf("%s cannot be listed: %v", e.Kind.GroupResource(), printable.Error(e.Err))
-}
-
 func (c *Client) resource(kind Kind, namespace string) metadata.ResourceInterface {
 	if !kind.Namespaced {
 		namespace = ""
 	}
 	return c.Metadata.Resource(kind.GroupVersionResource).Namespace(namespace)
-}
-
-// List lists those of the kinds that are deletable, in one namespace or, for "", in the whole
-// cluster. An object that is served as two kinds, as events are, appears once.
-func (c *Client) List(ctx context.Context, kinds []Kind, namespace string) Listing {
-	lists, errs := make([][]metav1.PartialObjectMetadata, len(kinds)), make([]error, len(kinds))
-	var group errgroup.Group
-	group.SetLimit(parallelRequests)
-	for i, kind := range kinds {
-		if !kind.listedIn(namespace) {
-			continue
-		}
-		group.Go(func() error {
-			ctx, cancel := context.WithTimeout(ctx, listTimeout)
-			defer cancel()
-			// Setting a limit makes the API server bypass a cold or broken cache. Without one, it
-			// answers "retry in a second", which also hides the cause.
-			list, err := c.resource(kind, namespace).List(ctx, metav1.ListOptions{Limit: math.MaxInt32})
-			if err == nil {
-				lists[i] = list.Items
-			} else if !apierrors.IsNotFound(err) {
-				errs[i] = err
-			}
-			return nil
-		})
-	}
-	_ = group.Wait() // The errors are in errs.
-
-	var listing Listing
-	seen := sets.New[types.UID]()
-	for i, kind := range kinds {
-		if errs[i] != nil {
-			listing.Failed = append(listing.Failed, ListError{Kind: kind, Err: errs[i]})
-		}
-		for _, item := range lists[i] {
-			if !seen.Has(item.UID) {
-				seen.Insert(item.UID)
-				listing.Objects = append(listing.Objects, Object{Kind: kind, ObjectMeta: item.ObjectMeta})
-			}
-		}
-	}
-	return listing
 }
 
 // Get returns an object, and whether it exists. If uid is not empty, an object with the same name
@@ -251,39 +183,4 @@ func ForEach(objects []Object, do func(Object) error) error {
 // Filter returns the objects that keep accepts.
 func Filter(objects []Object, keep func(Object) bool) []Object {
 	return slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return !keep(o) })
-}
-
-// FindOwner looks for an owner in every namespace. The result has only its Kind set, and its
-// Namespace if the owner was found in one.
-func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (Object, error) {
-	api, err := c.Discover(ctx)
-	kind, served := api.Find(schema.FromAPIVersionAndKind(owner.APIVersion, owner.Kind).GroupKind())
-	if err == nil && !served {
-		err = fmt.Errorf("the API server serves no kind %q", owner.Kind)
-	}
-	if err != nil || !kind.Namespaced {
-		return Object{Kind: kind}, err
-	}
-	named := fields.OneTermEqualSelector(metav1.ObjectNameField, owner.Name).String()
-	list, err := c.resource(kind, "").List(ctx, metav1.ListOptions{FieldSelector: named, Limit: math.MaxInt32})
-	if err != nil {
-		return Object{}, err
-	}
-	for _, item := range list.Items {
-		if item.UID == owner.UID {
-			return Object{Kind: kind, ObjectMeta: metav1.ObjectMeta{Namespace: item.Namespace}}, nil
-		}
-	}
-	return Object{Kind: kind}, nil
-}
-
-// ByOwner returns objects by the UID of each of their owners.
-func ByOwner(objects []Object) map[types.UID][]Object {
-	dependents := map[types.UID][]Object{}
-	for _, o := range objects {
-		for _, owner := range o.OwnerReferences {
-			dependents[owner.UID] = append(dependents[owner.UID], o)
-		}
-	}
-	return dependents
 }

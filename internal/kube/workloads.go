@@ -8,8 +8,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -20,36 +18,6 @@ func (k Kind) IsWorkload() bool {
 	return slices.ContainsFunc([]string{
 		"deployments.apps", "replicasets.apps", "statefulsets.apps", "daemonsets.apps", "replicationcontrollers", "jobs.batch", "cronjobs.batch",
 	}, k.Is)
-}
-
-// OwnedPods returns the pods that an object owns, at any depth.
-func (c *Client) OwnedPods(ctx context.Context, owner Object) ([]corev1.Pod, error) {
-	api, err := c.Discover(ctx)
-	if err != nil {
-		return nil, err
-	}
-	list, err := c.CoreV1().Pods(owner.Namespace).List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return nil, err
-	}
-	leadsToOwner := map[types.UID]bool{owner.UID: true}
-	var owned func(metav1.ObjectMeta) bool
-	owned = func(meta metav1.ObjectMeta) bool {
-		return slices.ContainsFunc(meta.OwnerReferences, func(reference metav1.OwnerReference) bool {
-			kind, served := api.Find(schema.FromAPIVersionAndKind(reference.APIVersion, reference.Kind).GroupKind())
-			if _, known := leadsToOwner[reference.UID]; served && !known && err == nil {
-				// Add the entry before recursing, so that a cycle of owners ends.
-				leadsToOwner[reference.UID] = false
-				var above Object
-				var exists bool
-				above, exists, err = c.Get(ctx, kind, meta.Namespace, reference.Name, reference.UID)
-				leadsToOwner[reference.UID] = exists && owned(above.ObjectMeta)
-			}
-			return leadsToOwner[reference.UID]
-		})
-	}
-	pods := slices.DeleteFunc(list.Items, func(pod corev1.Pod) bool { return !owned(pod.ObjectMeta) })
-	return pods, err
 }
 
 // Referenced looks up the objects that a pod needs, and returns those that exist.

@@ -14,7 +14,6 @@ import (
 	"k8s.io/client-go/rest"
 	certutil "k8s.io/client-go/util/cert"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -32,9 +31,6 @@ const (
 
 // A Launched is an API server that kcmenv runs with the command line that a launcher gave.
 type Launched struct {
-	// Audit is nil unless kcmenv configured the audit log. The caller must close it.
-	Audit *audit.Log
-
 	given                     flags.Given
 	nodes, leavesEstablishing bool
 	ca                        *authority
@@ -70,11 +66,7 @@ func Launch(o Options, args []string) (l *Launched, err error) {
 		patience = flushPatience
 		maps.Copy(added, flags.EndWatches(l.given))
 	}
-	var auditFlags map[string]string
-	if l.Audit, auditFlags, err = enableAudit(o, l.given); err != nil {
-		return nil, err
-	}
-	maps.Copy(added, auditFlags)
+	maps.Copy(added, o.Audit.flags)
 	running, err := o.Guard.Start(process.Command{
 		Path: o.Paths[binaries.APIServer], Args: flags.Append(args, added), Log: log, Out: os.Stdout, Err: os.Stderr,
 	})
@@ -105,7 +97,7 @@ func (l *Launched) Stop() error {
 
 // AwaitServing returns once the server answers, which is well before the launcher finds it healthy.
 func (l *Launched) AwaitServing(ctx context.Context) (Server, error) {
-	s := Server{Audit: l.Audit, LeavesEstablishing: l.leavesEstablishing, Facts: func() flags.ServerFacts { return factsOf(l.given, l.ca) }}
+	s := Server{LeavesEstablishing: l.leavesEstablishing, Facts: func() flags.ServerFacts { return factsOf(l.given, l.ca) }}
 	var failure error
 	err := kube.Poll(ctx, func() (bool, error) {
 		failure = l.connect(ctx, &s)

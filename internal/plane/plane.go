@@ -17,7 +17,6 @@ import (
 	clientconfig "sigs.k8s.io/controller-runtime/pkg/client/config"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -94,18 +93,11 @@ func (p *Plane) Attach(kubeContext string) (_ Server, err error) {
 	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin, Facts: p.facts}, err
 }
 
-// Adopt notes that another kcmenv process runs the attached cluster, and returns the
-// administrator's config. If log is not nil, that config logs an explanation when a request fails
-// because of what a controller did.
-func (p *Plane) Adopt(log *audit.Log) *rest.Config {
-	if p.adopted = true; log != nil {
-		// Wrap a copy, because the caller's own config must not keep a wrapper that
-		// works only until Stop.
-		p.env.Config = rest.CopyConfig(p.env.Config)
-		p.env.Config.Wrap(log.Explaining)
-	}
-	return p.env.Config
-}
+// Adopt notes that another kcmenv process runs the attached cluster.
+func (p *Plane) Adopt() { p.adopted = true }
+
+// SetConfig replaces the administrator's config in the caller's fields.
+func (p *Plane) SetConfig(admin *rest.Config) { p.env.Config = admin }
 
 // Halted reports whether the test has stopped both processes through envtest's own methods.
 func (p *Plane) Halted() bool {

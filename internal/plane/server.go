@@ -2,13 +2,10 @@ package plane
 
 import (
 	"cmp"
-	"os"
-	"path/filepath"
 	"strings"
 
 	"k8s.io/client-go/rest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -24,8 +21,6 @@ type Server struct {
 	// CollectorUser and ManagerUser are the users that Collector and Manager act as. They are empty
 	// unless kcmenv started the server.
 	CollectorUser, ManagerUser kube.Identity
-	// Audit is nil unless kcmenv configured the audit log.
-	Audit *audit.Log
 	// LeavesEstablishing is set if the server waits for a kcm.Establisher to establish its CRDs.
 	LeavesEstablishing bool
 	// Facts returns what the server's flags say now, or nothing if they are unknown.
@@ -51,24 +46,6 @@ func (s *Server) addUsers(modes []string, nodes bool, user func(name string, gro
 		s.Scheduler, errs[4] = user(kube.SchedulerUser, kube.AdminGroup)
 	}
 	return cmp.Or(errs[:]...)
-}
-
-// Unrecorded is the message that says what is lost when the caller has configured auditing.
-const Unrecorded = "the API server's audit flags are set, so the controllers' actions and RBAC denials go unrecorded"
-
-// enableAudit returns kcmenv's audit log and the API server's flags for it. It returns neither if
-// the caller has configured auditing.
-func enableAudit(o Options, given flags.Given) (*audit.Log, map[string]string, error) {
-	if given.Decided(flags.AuditFlags()...) {
-		o.Logger.Info(Unrecorded)
-		return nil, nil, nil
-	}
-	policy, path := filepath.Join(o.Guard.Dir(), "audit-policy.yaml"), filepath.Join(o.Guard.Dir(), "audit.jsonl")
-	if err := os.WriteFile(policy, audit.Policy(), 0o600); err != nil {
-		return nil, nil, err
-	}
-	log, err := audit.NewLog(path, o.Record)
-	return log, flags.Audit(policy, path), err
 }
 
 // factsOf returns what the API server's flags say. ca is a CA that the server trusts for client

@@ -13,7 +13,6 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
@@ -36,23 +35,18 @@ type Options struct {
 	// Signer asks for a CA that the API server trusts, to sign client certificates with.
 	Signer bool
 	Guard  *process.Guard
-	Record *audit.Record
+	Audit  Audit
 	Logger *logging.Logger
 }
 
-// Start runs etcd and the API server. Even if it fails, the Plane must be stopped,
-// and the Server's audit log closed.
+// Start runs etcd and the API server. Even if it fails, the Plane must be stopped.
 func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	p.fill(o)
-	var auditFlags map[string]string
-	if s.Audit, auditFlags, err = enableAudit(o, p.serverFlags()); err != nil {
-		return s, err
-	}
 	leaving := flags.LeaveEstablishing(p.serverFlags(), o.Version.Minor)
 	s.LeavesEstablishing = len(leaving) > 0
-	p.supply(p.server().Configure(), auditFlags)
+	p.supply(p.server().Configure(), o.Audit.flags)
 	p.supply(p.server().Configure(), leaving)
-	if err := p.prepare(o, s.Audit); err != nil {
+	if err := p.prepare(o); err != nil {
 		return s, err
 	}
 	if err := p.launch(ctx, o); err != nil {
@@ -61,9 +55,6 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	s.Facts = p.facts
 	if err := s.addUsers(p.server().Configure().Get("authorization-mode").Get([]string{"RBAC"}), o.Config.HasNodes(), p.user); err != nil {
 		return s, err
-	}
-	if s.Audit != nil {
-		s.Admin.Wrap(s.Audit.Explaining)
 	}
 	if p.env.Config = s.Admin; len(p.env.KubeConfig) == 0 {
 		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": s.Admin}, "envtest")
@@ -86,7 +77,7 @@ func (p *Plane) fill(o Options) {
 
 // prepare gives the two processes their folders and flags for this run. It also arranges for each
 // launch to be registered with the clean-up process.
-func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
+func (p *Plane) prepare(o Options) (err error) {
 	server, etcd := p.server(), p.etcd()
 	etcdPart := &part{Options: o, owner: reflect.ValueOf(etcd), stop: etcd.Stop, path: &etcd.Path, out: &etcd.Out, err: &etcd.Err}
 	serverPart := &part{Options: o, owner: reflect.ValueOf(server), stop: server.Stop, path: &server.Path, out: &server.Out, err: &server.Err}
@@ -98,9 +89,7 @@ func (p *Plane) prepare(o Options, auditLog *audit.Log) (err error) {
 		}
 		serverPart.beforeLaunch = append(serverPart.beforeLaunch, p.signer.interpose)
 	}
-	if auditLog != nil {
-		serverPart.beforeLaunch = append(serverPart.beforeLaunch, auditLog.ForgetWrites)
-	}
+	serverPart.beforeLaunch = append(serverPart.beforeLaunch, o.Audit.Log.Restarted)
 	p.watchLegacyArgs(&p.lent)
 	watchFlags(&p.lent, server.Configure(), clientCAFlag)
 	// envtest collects the flags' names before the signer sets this one, so the name

@@ -1,4 +1,5 @@
-// Package rbac applies an operator's RBAC manifests, and logs in as its account.
+// Package rbac applies an operator's RBAC manifests, logs in as its account, and tells what RBAC
+// has refused.
 package rbac
 
 import (

@@ -10,14 +10,12 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
 // stuckLines limits the explanation of stuck objects. After this many lines, the remaining
@@ -30,7 +28,7 @@ func (w Window) sections(ctx context.Context) []Section {
 	objects, unreadable := w.testsObjects(ctx)
 	stuck := w.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), stuckLines)
 	unready := w.Unready(ctx, objects)
-	w.syncRecord()
+	w.Record.CatchUp()
 	record := w.recorded()
 	return []Section{
 		{Title: "What broke in the cluster", Entries: append(w.failures(len(unreadable) > 0), unreadable...)},
@@ -49,7 +47,7 @@ func (w Window) sections(ctx context.Context) []Section {
 // testsObjects returns the objects that were written or read during the window, and
 // everything that they own. unreadable holds a message for each failure to list.
 func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unreadable []string) {
-	w.syncRecord()
+	w.Record.CatchUp()
 	for _, namespace := range w.scopes() {
 		api, err := w.Client.Discover(ctx)
 		if err != nil {
@@ -63,21 +61,16 @@ func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unread
 		}
 		covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.GroupResource(), o.Namespace, o.Name)) })
 		objects = append(objects, withDependents(covered, func(o kube.Object) bool {
-			return versionOf(o.ResourceVersion) > w.version || w.Audit != nil && w.Audit.AskedSince(o, w.opened)
+			return versionOf(o.ResourceVersion) > w.version || w.Record.AskedSince(o, w.opened)
 		})...)
 	}
 	return objects, unreadable
 }
 
 func withDependents(all []kube.Object, wanted func(kube.Object) bool) []kube.Object {
-	dependents, kept := kube.ByOwner(all), sets.New[types.UID]()
-	for queue := kube.Filter(all, wanted); len(queue) > 0; queue = queue[1:] {
-		if uid := queue[0].UID; !kept.Has(uid) {
-			kept.Insert(uid)
-			queue = append(queue, dependents[uid]...)
-		}
-	}
-	return kube.Filter(all, func(o kube.Object) bool { return kept.Has(o.UID) })
+	family := kube.UIDs(kube.Filter(all, wanted))
+	kube.Dependents(all, family, kube.AnyOwner)
+	return kube.Filter(all, func(o kube.Object) bool { return family.Has(o.UID) })
 }
 
 // failures returns the errors that kcmenv logged during the window. If the cluster is unreadable or
@@ -96,11 +89,11 @@ func (w Window) failures(unreadable bool) (entries []string) {
 // denials returns the RBAC denials in the window, except those that the explanation of a
 // stuck object already gives.
 func (w Window) denials(ctx context.Context, stuck []string) (entries []string) {
-	if w.Audit == nil {
+	if w.Log.Off() != nil {
 		return nil
 	}
-	lost := w.Audit.Check(ctx, w.Client)
-	for _, denial := range w.Audit.DenialsSince(w.opened) {
+	lost := cmp.Or(w.Log.Check(ctx, w.Client), w.Log.Lost())
+	for _, denial := range w.Denials.Since(w.opened) {
 		if w.coversDenial(denial) && !strings.Contains(strings.Join(stuck, "\n"), denial.String()) {
 			entries = append(entries, denial.String())
 		}
@@ -114,7 +107,7 @@ func (w Window) denials(ctx context.Context, stuck []string) (entries []string) 
 // coversDenial reports whether a denial concerns this test. A cluster-wide denial concerns
 // every test, because it keeps an operator's cache from syncing. The exception is a denial
 // to a service account in another test's namespace.
-func (w Window) coversDenial(denial audit.Denial) bool {
+func (w Window) coversDenial(denial rbac.Denial) bool {
 	if denial.Namespace != "" {
 		return w.covers(denial.Namespace)
 	}

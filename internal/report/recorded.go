@@ -5,7 +5,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -17,7 +17,7 @@ const lastMoment = 2 * time.Second
 type recorded struct{ habits, races, missed, pending, deleted []string }
 
 func (w Window) recorded() (r recorded) {
-	covers := func(a audit.Action) bool { return w.covers(home(a.Resource, a.Namespace, a.Name)) }
+	covers := func(a deletions.Action) bool { return w.covers(home(a.Resource, a.Namespace, a.Name)) }
 	habits, actions := w.Record.Since(w.opened)
 	explained, cured := map[string]bool{}, map[string]bool{}
 	for _, habit := range habits {
@@ -35,7 +35,7 @@ func (w Window) recorded() (r recorded) {
 			r.habits = append(r.habits, entry)
 		}
 	}
-	var pending []audit.Action
+	var pending []deletions.Action
 	for _, action := range slices.Backward(actions) {
 		if covers(action) && action.WasPending {
 			pending = append(pending, action)

@@ -26,7 +26,7 @@ const openPatience = 2 * time.Second
 // A Reporter writes the reports of all the tests on one cluster.
 type Reporter struct {
 	explain.Cluster
-	Record     *audit.Record
+	Log        *audit.Log
 	Guard      *process.Guard
 	Logger     *logging.Logger
 	Namespaces *Namespaces
@@ -75,7 +75,7 @@ func (r *Reporter) OpenNamespace(test Test, namespace string) Window {
 
 func (r *Reporter) open(test Test, namespace string) Window {
 	// Audit events that are still unread belong to the previous test.
-	r.syncRecord()
+	r.Record.CatchUp()
 	r.Record.BeginTest()
 	r.Namespaces.StopWaiting()
 	w := Window{Reporter: r, test: test, namespace: namespace, opened: time.Now(), logs: map[*process.Log]int64{}}
@@ -83,12 +83,6 @@ func (r *Reporter) open(test Test, namespace string) Window {
 		w.logs[log] = log.Size()
 	}
 	return w
-}
-
-func (r *Reporter) syncRecord() {
-	if r.Audit != nil {
-		r.Audit.CatchUp()
-	}
 }
 
 // versionOf parses a resource version. It returns zero for one that is not a number, as an
@@ -105,12 +99,12 @@ func (w Window) covers(namespace string) bool {
 	}
 	used, known := w.Namespaces.usedBy(namespace, w.test)
 	// On a cluster that kcmenv did not start, everything else belongs to other people.
-	return used || !known && !w.Existing && !slices.Contains(w.others, namespace)
+	return used || !known && !w.Foreign && !slices.Contains(w.others, namespace)
 }
 
 // scopes returns the namespaces to list, or "" for the whole cluster.
 func (w Window) scopes() (namespaces []string) {
-	if w.namespace == "" && !w.Existing {
+	if w.namespace == "" && !w.Foreign {
 		return []string{""}
 	}
 	for _, namespace := range w.Namespaces.Live() {

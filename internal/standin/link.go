@@ -11,8 +11,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 )
 
@@ -141,12 +141,12 @@ func (l *link) show(text string) {
 	}
 }
 
-// Action implements audit.Listener.
-func (l *link) Action(action audit.Action) { l.send(message{Action: action.String()}) }
+// Action implements deletions.Listener.
+func (l *link) Action(action deletions.Action) { l.send(message{Action: action.String()}) }
 
-// Habit implements audit.Listener. Without a Session, nothing will learn whether the tests
+// Habit implements deletions.Listener. Without a Session, nothing will learn whether the tests
 // fail, so a habit is shown at once, unless it is often harmless.
-func (l *link) Habit(h audit.Habit) {
+func (l *link) Habit(h deletions.Habit) {
 	if !l.send(message{Habit: &habit{Cause: h.String(), Cure: h.Cure, OftenHarmless: h.OftenHarmless}}) && !h.OftenHarmless {
 		l.show(cure.ForShell(fmt.Sprintf("kcmenv: %s; cure: %s\n", h, h.Cure)))
 	}

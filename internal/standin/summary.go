@@ -17,7 +17,7 @@ const shownFolders = 3
 
 // A summary is what the stand-ins have reported, grouped by their launchers' working
 // directories. There is no way to know which launcher's tests failed, so the folders with
-// habits (see audit.Habit) or stuck objects are printed first.
+// habits (see deletions.Habit) or stuck objects are printed first.
 type summary struct{ folders []*folder }
 
 type folder struct {

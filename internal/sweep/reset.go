@@ -28,10 +28,10 @@ const (
 
 // Reset removes every object that is neither in the baseline nor maintained by
 // the control plane, and restores any simulated nodes.
-func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
+func (s *Sweeper) Reset(ctx context.Context, baseline Baseline) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	r := reset{Finisher: f, baseline: baseline, objects: tracker{Finisher: f, since: *baseline.matched.Load()}}
+	r := reset{Sweeper: s, baseline: baseline, objects: tracker{Sweeper: s, since: *baseline.matched.Load()}}
 	// obstacle is what blocked the last attempt that the deadline did not cut short.
 	var obstacle error
 	var policySeen time.Time
@@ -51,11 +51,11 @@ func (f *Finisher) Reset(ctx context.Context, baseline Baseline) error {
 	} else if err != nil {
 		return err
 	}
-	if baseline.matched.Store(&r.objects.since); f.Nodes == nil {
+	if baseline.matched.Store(&r.objects.since); s.Nodes == nil {
 		return nil
 	}
 	// This comes last, since a test's webhook or policy could have refused it.
-	return f.Nodes.Restore(ctx)
+	return s.Nodes.Restore(ctx)
 }
 
 func isAdmissionPolicy(o kube.Object) bool {
@@ -70,12 +70,9 @@ func remaining(left []kube.Object) error {
 }
 
 type reset struct {
-	*Finisher
+	*Sweeper
 	baseline Baseline
 	objects  tracker
-	// left holds the unwanted objects that the last attempt found. It is nil if that
-	// attempt failed.
-	left []kube.Object
 }
 
 // pass takes the next step in removing each unwanted object, and returns those objects.
@@ -86,29 +83,15 @@ func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool
 	if err != nil {
 		return nil, false, err
 	}
-	listing, complete := r.objects.look(ctx, api, r.logWorks(ctx))
-	if !complete {
-		// Listing every kind is slow. So look only at the objects that were left last time,
-		// and list everything when there are none.
-		var search kube.Search
-		search.AddObjects(r.left...)
-		if complete = len(r.left) == 0; complete {
-			search.AddKinds(api.Kinds...)
-		}
-		listing = r.Client.Find(ctx, search, "")
-	}
+	listing := r.objects.look(ctx, api, r.Writes.Works(ctx, r.Client))
 	unwanted = kube.Filter(listing.Objects, func(o kube.Object) bool { return !r.baseline.keeps(o, r.Cluster) })
 	removable, err := r.disown(ctx, listing.Objects, unwanted)
 	errs := []error{err, kube.ForEach(removable, func(o kube.Object) error { return r.remove(ctx, o) })}
 	for _, failed := range listing.Failed {
 		errs = append(errs, failed, r.dropConversion(ctx, failed.Kind))
 	}
-	if r.left, err = nil, errors.Join(errs...); err == nil {
-		if r.left = unwanted; complete {
-			r.objects.advance(unwanted)
-		}
-	}
-	return unwanted, complete, err
+	r.objects.advance(listing, unwanted)
+	return unwanted, listing.complete, errors.Join(errs...)
 }
 
 // disown removes references to unwanted owners from the objects that are kept, so that the garbage

@@ -11,12 +11,12 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 const (
-	sweeper = "FastNamespaceDeletion"
+	sweepActor = "FastNamespaceDeletion"
 
 	// If the audit log is missing or incomplete, a sweep cannot see when earlier writes
 	// have finished, and waits for a fixed time instead. A webhook can hold up a write for
@@ -28,23 +28,23 @@ const (
 
 // Sweep starts emptying and finalizing a terminating namespace, and completing the deletion
 // of its pods. If a sweep of the namespace is already running, Sweep wakes it.
-func (f *Finisher) Sweep(namespace kube.Object) {
-	t := f.sweep(namespace)
+func (s *Sweeper) Sweep(namespace kube.Object) {
+	t := s.sweep(namespace)
 	t.finishPods.Store(true)
 	t.awaken()
 }
 
-func (f *Finisher) sweep(namespace kube.Object) *task {
-	f.timer.saw(namespace.Name, time.Now())
-	return f.spawn(namespace.UID, func(ctx context.Context, t *task) {
-		s := sweep{Finisher: f, task: t, objects: tracker{Finisher: f, namespace: namespace.Name}, namespace: namespace, began: time.Now(), empty: map[kube.Kind]bool{}}
-		s.repeat(ctx)
+func (s *Sweeper) sweep(namespace kube.Object) *task {
+	s.timer.saw(namespace.Name, time.Now())
+	return s.spawn(namespace.UID, func(ctx context.Context, t *task) {
+		work := sweep{Sweeper: s, task: t, objects: tracker{Sweeper: s, namespace: namespace.Name}, namespace: namespace, began: time.Now()}
+		work.repeat(ctx)
 	})
 }
 
 // A sweep is the work of emptying and finalizing one namespace.
 type sweep struct {
-	*Finisher
+	*Sweeper
 	*task
 	namespace kube.Object
 	began     time.Time
@@ -55,17 +55,14 @@ type sweep struct {
 	// unfinished writes. It is valid once asked is set.
 	earlier []string
 	asked   bool
-	// logged is set if the audit log was working when it was last checked.
-	logged bool
-	// empty holds the kinds that were found empty after all those writes had finished.
-	empty map[kube.Kind]bool
 }
 
 // pass makes one attempt: it deletes what is in the namespace, or finalizes the namespace
 // if it is empty. It discards errors, because they may be temporary, and WaitForDeletion
 // explains those that persist.
 func (s *sweep) pass(ctx context.Context) outcome {
-	settled, err := s.writesSettled(ctx)
+	logged := s.Writes.Works(ctx, s.Client)
+	settled, err := s.writesSettled(ctx, logged)
 	if err != nil {
 		return outcome{obstructed: true}
 	}
@@ -75,13 +72,8 @@ func (s *sweep) pass(ctx context.Context) outcome {
 	} else if len(api.Unavailable) > 0 {
 		s.watchAPIServices()
 	}
-	kinds := slices.DeleteFunc(slices.Clone(api.Kinds), func(kind kube.Kind) bool { return s.empty[kind] })
-	listing, tracked := s.objects.look(ctx, api, s.logged)
-	if !tracked {
-		listing = s.Client.List(ctx, kinds, s.namespace.Name)
-	} else if len(listing.Failed) == 0 {
-		s.objects.advance(listing.Objects)
-	}
+	found := s.objects.look(ctx, api, logged)
+	s.objects.advance(found, found.Objects)
 	// Check the namespace after listing, to be sure that the listed objects do not belong
 	// to a new namespace of the same name.
 	namespace, err := s.Client.CoreV1().Namespaces().Get(ctx, s.namespace.Name, metav1.GetOptions{})
@@ -91,21 +83,12 @@ func (s *sweep) pass(ctx context.Context) outcome {
 		return outcome{over: true}
 	}
 
-	for _, kind := range kinds {
-		s.empty[kind] = settled
-	}
-	for _, o := range listing.Objects {
-		s.empty[o.Kind] = false
-	}
-	for _, failed := range listing.Failed {
-		s.empty[failed.Kind] = false
-	}
 	switch {
-	case len(listing.Objects) > 0:
-		return outcome{left: listing, obstructed: s.delete(ctx, listing) != nil}
-	case len(listing.Failed) > 0 || len(api.Unavailable) > 0:
+	case len(found.Objects) > 0:
+		return outcome{left: found.Listing, obstructed: s.delete(ctx, found.Listing) != nil}
+	case len(found.Failed) > 0 || len(api.Unavailable) > 0:
 		return outcome{obstructed: true}
-	case !settled || s.timer.busy(namespace.Name, time.Now()):
+	case !found.complete, !settled, s.Writes.Emptying(namespace.Name), s.timer.busy(namespace.Name, time.Now(), logged):
 		return outcome{}
 	}
 	err = s.finalize(ctx, namespace)
@@ -114,7 +97,7 @@ func (s *sweep) pass(ctx context.Context) outcome {
 
 func (s *sweep) finalize(ctx context.Context, namespace *corev1.Namespace) error {
 	namespace.Spec.Finalizers = slices.DeleteFunc(namespace.Spec.Finalizers, func(name corev1.FinalizerName) bool { return name == corev1.FinalizerKubernetes })
-	return s.record(ctx, audit.Action{Actor: sweeper, Verb: audit.FinalizerRemoved, Reason: audit.NamespaceEmpty}, s.namespace, func(ctx context.Context) (bool, error) {
+	return s.record(ctx, deletions.Action{Actor: sweepActor, Verb: deletions.FinalizerRemoved, Reason: deletions.NamespaceEmpty}, s.namespace, func(ctx context.Context) (bool, error) {
 		_, err := s.Client.CoreV1().Namespaces().Finalize(ctx, namespace, metav1.UpdateOptions{})
 		return err == nil, err
 	})
@@ -136,21 +119,18 @@ func (s *sweep) delete(ctx context.Context, listing kube.Listing) error {
 		if o.Terminating() && !slices.ContainsFunc(o.Finalizers, kube.IsCollectorFinalizer) {
 			return nil
 		}
-		return s.deleteAndNote(ctx, sweeper, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)}, audit.NamespaceDeleted(o.Namespace))
+		return s.deleteAndNote(ctx, sweepActor, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)}, deletions.NamespaceDeleted(o.Namespace))
 	})
 }
 
 // writesSettled reports whether every write that began before the deletion has ended.
-func (s *sweep) writesSettled(ctx context.Context) (bool, error) {
+func (s *sweep) writesSettled(ctx context.Context, logged bool) (bool, error) {
 	if s.asked && len(s.earlier) == 0 {
 		return true, nil
 	}
-	if s.logged = s.logWorks(ctx); !s.logged {
+	writes, complete := s.Writes.Unfinished(s.namespace.Name)
+	if !logged || !complete {
 		return s.blindDelayOver(ctx)
-	}
-	writes, err := s.Audit.Writes(s.namespace.Name)
-	if err != nil {
-		return false, err
 	}
 	if !s.asked {
 		s.earlier, s.asked = writes, true

@@ -4,8 +4,6 @@ import (
 	"slices"
 	"sync"
 	"time"
-
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 )
 
 const (
@@ -25,8 +23,6 @@ const (
 // the controller would go on to empty a new namespace of the same name. The controller's
 // timer is also keyed by name, and outlives the namespace that started it.
 type controllerTimer struct {
-	audit *audit.Log
-
 	mu    sync.Mutex
 	wakes []wake
 }
@@ -47,13 +43,11 @@ func (c *controllerTimer) saw(namespace string, now time.Time) {
 	}
 }
 
-// busy reports whether the controller is emptying the namespace, or is about to.
-func (c *controllerTimer) busy(namespace string, now time.Time) bool {
+// busy reports whether the controller is about to empty the namespace. Unless logged says that the
+// audit log would show it, that includes the time that the controller is assumed to take.
+func (c *controllerTimer) busy(namespace string, now time.Time, logged bool) bool {
 	after := blindPass
-	if c.audit != nil {
-		if c.audit.Sweeping(namespace) {
-			return true
-		}
+	if logged {
 		after = wakeMargin
 	}
 	c.mu.Lock()

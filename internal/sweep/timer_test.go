@@ -10,7 +10,7 @@ func TestControllerTimer(t *testing.T) {
 	at := func(milliseconds int) time.Time { return time.UnixMilli(int64(milliseconds)) }
 	check := func(namespace string, now int, want bool) {
 		t.Helper()
-		if got := timer.busy(namespace, at(now)); got != want {
+		if got := timer.busy(namespace, at(now), false); got != want {
 			t.Errorf("%s at %d ms: got %t", namespace, now, got)
 		}
 	}

@@ -3,7 +3,7 @@ package sweep
 import (
 	"context"
 	"slices"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -20,57 +20,94 @@ func apiServiceKind() kube.Kind {
 	return kube.Kind{GroupVersionResource: resource, Name: "APIService", Deletable: true}
 }
 
-// logWorks reports whether kcmenv has an audit log, and no event is missing from it.
-func (c Cluster) logWorks(ctx context.Context) bool {
-	return c.Audit != nil && c.Audit.Check(ctx, c.Client) == nil
-}
+// relistPause is how long a tracker with no audit log goes without listing every kind, which is
+// slow, as long as it has pending objects to look at.
+const relistPause = time.Second
 
-// A tracker finds objects without listing every kind each time, by asking the audit log
-// what has been written.
+// A tracker finds the objects that may need work. It asks the audit log what has been written,
+// and lists every kind only if that cannot tell.
 type tracker struct {
-	*Finisher
+	*Sweeper
 	// namespace is "" for the whole cluster.
 	namespace string
-	// An object that was last written before since is ignored, unless it is in pending.
-	since   time.Time
-	pending []kube.Object
-	// looked is when the last call of look began.
-	looked time.Time
+	// An object that was last written before since is ignored, unless it is pending or watched.
+	// The pending ones are those that had work left at the last look.
+	since            time.Time
+	pending, watched []kube.Object
+	// suspicious makes the next look list every kind.
+	suspicious bool
+	listedAll  time.Time
 }
 
-// look finds the pending objects, and those written after t.since. logged is the result of
-// logWorks. If the audit log cannot say what was written, look finds nothing and reports false.
-func (t *tracker) look(ctx context.Context, api kube.API, logged bool) (kube.Listing, bool) {
-	if t.looked = time.Now(); !logged {
-		return kube.Listing{}, false
+// A view is what one look has found.
+type view struct {
+	kube.Listing
+	search kube.Search
+	// complete is set if it has every object that may need work, unless some kind has Failed.
+	complete bool
+	began    time.Time
+}
+
+// look finds the objects. logged says whether the audit log has just been seen to work.
+func (t *tracker) look(ctx context.Context, api kube.API, logged bool) view {
+	v := view{began: time.Now()}
+	if logged && !t.suspicious {
+		v.search, v.complete = t.written(ctx, api)
 	}
-	written, complete := t.Audit.WrittenSince(t.since, t.namespace)
+	everything := !v.complete && (t.suspicious || len(t.pending) == 0 || time.Since(t.listedAll) > relistPause)
+	if everything {
+		v.search.AddKinds(api.Kinds...)
+		v.complete = true
+	} else if !v.complete {
+		v.search.AddObjects(slices.Concat(t.pending, t.watched)...)
+	}
+	v.Listing = t.Client.Find(ctx, v.search, t.namespace)
+	if everything {
+		t.listedAll = time.Now()
+	}
+	return v
+}
+
+// advance narrows the next look to the pending objects, and to what has been written since v.
+func (t *tracker) advance(v view, pending []kube.Object) {
+	if len(v.Failed) > 0 {
+		return
+	}
+	t.pending = pending
+	if v.complete {
+		t.since, t.suspicious = v.began, false
+	}
+}
+
+// written returns the search for the objects, and whether the audit log could tell what it is.
+func (t *tracker) written(ctx context.Context, api kube.API) (search kube.Search, complete bool) {
+	written, complete := t.Writes.Since(t.since, t.namespace)
 	if !complete {
-		return kube.Listing{}, false
+		return kube.Search{}, false
 	}
 	aggregated, err := t.aggregated.groups(ctx, t.Cluster)
 	if err != nil {
-		return kube.Listing{}, false
+		return kube.Search{}, false
 	}
-	pending := map[schema.GroupResource][]types.NamespacedName{}
-	for _, o := range t.pending {
+	for _, o := range slices.Concat(t.pending, t.watched) {
 		// Leave the version out of the key, because the kind's preferred version may have changed.
-		pending[o.Kind.GroupResource()] = append(pending[o.Kind.GroupResource()], types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
+		of := written[o.Kind.GroupResource()]
+		of.Names = append(of.Names, types.NamespacedName{Namespace: o.Namespace, Name: o.Name})
+		written[o.Kind.GroupResource()] = of
 	}
-	kinds, err := t.withUndiscovered(ctx, api.Kinds, sets.KeySet(written).Union(sets.KeySet(pending)))
+	kinds, err := t.withUndiscovered(ctx, api.Kinds, sets.KeySet(written))
 	if err != nil {
-		return kube.Listing{}, false
+		return kube.Search{}, false
 	}
-	var search kube.Search
 	for _, kind := range kinds {
 		// An aggregated API server can create objects without any request in the audit log.
-		if resource := kind.GroupResource(); written[resource].Others || aggregated.Has(kind.Group) {
+		if of := written[kind.GroupResource()]; of.Others || aggregated.Has(kind.Group) {
 			search.AddKinds(kind)
-		} else if names := slices.Concat(written[resource].Names, pending[resource]); len(names) > 0 {
-			search.AddNames(kind, names...)
+		} else if len(of.Names) > 0 {
+			search.AddNames(kind, of.Names...)
 		}
 	}
-	return t.Client.Find(ctx, search, t.namespace), true
+	return search, true
 }
 
 // withUndiscovered adds the kinds of new CRDs, which can have objects before discovery lists them.
@@ -90,35 +127,30 @@ func (t *tracker) withUndiscovered(ctx context.Context, discovered []kube.Kind, 
 	return kinds, nil
 }
 
-// advance narrows the next look to pending and to what has been written since the last look
-// began. Call it only if the last look missed nothing.
-func (t *tracker) advance(pending []kube.Object) { t.since, t.pending = t.looked, pending }
-
 // aggregatedGroups caches the API groups that aggregated API servers serve. A write to an
 // APIService invalidates the cache.
-type aggregatedGroups struct {
-	mu     sync.Mutex
-	known  sets.Set[string]
-	listed time.Time
+type aggregatedGroups struct{ last atomic.Pointer[listedGroups] }
+
+type listedGroups struct {
+	groups sets.Set[string]
+	began  time.Time
 }
 
 func (a *aggregatedGroups) groups(ctx context.Context, c Cluster) (sets.Set[string], error) {
-	a.mu.Lock()
-	defer a.mu.Unlock()
-	if a.known != nil && !c.Audit.ClusterWideWrittenSince(apiServiceKind().GroupResource(), a.listed) {
-		return a.known, nil
+	if last := a.last.Load(); last != nil && !c.Writes.ClusterScopedSince(apiServiceKind().GroupResource(), last.began) {
+		return last.groups, nil
 	}
-	began := time.Now()
+	listed := &listedGroups{groups: sets.New[string](), began: time.Now()}
 	list, err := c.Client.Dynamic.Resource(apiServiceKind().GroupVersionResource).List(ctx, metav1.ListOptions{})
 	if err != nil {
 		return nil, err
 	}
-	a.known, a.listed = sets.New[string](), began
 	for _, item := range list.Items {
 		if service, _, _ := unstructured.NestedString(item.Object, "spec", "service", "name"); service != "" {
 			group, _, _ := unstructured.NestedString(item.Object, "spec", "group")
-			a.known.Insert(group)
+			listed.groups.Insert(group)
 		}
 	}
-	return a.known, nil
+	a.last.Store(listed)
+	return listed.groups, nil
 }

@@ -1,4 +1,4 @@
-package audit
+package deletions
 
 import (
 	"fmt"
@@ -6,6 +6,7 @@ import (
 
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -23,14 +24,8 @@ type habitKey struct {
 	uid  types.UID
 }
 
-func (r *Record) addHabit(habit Habit) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.tell(habit)
-}
-
 // tell logs a habit unless it has already been logged for this object, and reports whether
-// the habit was new. The caller must hold r.mu.
+// the habit was new.
 func (r *Record) tell(habit Habit) bool {
 	key := habitKey{kind: habit.kind, uid: habit.About.uid}
 	if _, told := r.told.get(key); told {
@@ -39,8 +34,8 @@ func (r *Record) tell(habit Habit) bool {
 	r.told.put(key, true)
 	habit.at = time.Now()
 	r.habits = append(r.habits[max(0, len(r.habits)-keptHabits):], habit)
-	if r.Listener != nil {
-		r.Listener.Habit(habit)
+	if r.listener != nil {
+		r.listener.Habit(habit)
 	}
 	if r.adviceBudget.Allow() {
 		r.logger.Info(habit.String(), "cure", habit.Cure)
@@ -50,7 +45,7 @@ func (r *Record) tell(habit Habit) bool {
 
 // explainNoKubelet logs why a request failed that only a real kubelet could answer. The API
 // server's own error mentions only missing addresses.
-func (r *Record) explainNoKubelet(ref objectRef) {
+func (r *Record) explainNoKubelet(ref audit.Ref) {
 	if r.adviceBudget.Allow() {
 		r.logger.Info("no container runs, so logs, exec and port-forward fail; put that call behind an interface that the test can replace",
 			"object", "pods/"+ref.Subresource+" "+kube.QualifiedName(ref.Namespace, ref.Name))
@@ -68,18 +63,14 @@ func (r *Record) BeginTest() {
 // noteWrite forgets the action that removed an object, if a write shows that it would no
 // longer explain a NotFound. That is so if a new object has the name, or if the object
 // still exists after its finalizer was removed.
-func (r *Record) noteWrite(ref objectRef, created bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+func (r *Record) noteWrite(ref audit.Ref, created bool) {
 	if action, found := r.removals.get(ref); found && (created || action.Verb == FinalizerRemoved) {
 		r.removals.delete(ref)
 	}
 }
 
 // explain logs why a request found its object gone or changed, if a controller is the reason.
-func (r *Record) explain(m miss, history *history) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+func (r *Record) explain(m miss) {
 	action, found := r.removals.get(m.ref)
 	if !found {
 		return
@@ -95,7 +86,7 @@ func (r *Record) explain(m miss, history *history) {
 	if !m.notFound {
 		return
 	}
-	_, action.ownerReplaced = history.successor(action.owner)
+	_, action.ownerReplaced = r.history.successor(action.owner)
 	if action.Missed.Before(r.testBegan) {
 		action.explanations = 0
 	}

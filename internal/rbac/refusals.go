@@ -1,9 +1,11 @@
-package audit
+package rbac
 
 import (
 	"net/http"
 	"regexp"
 	"strings"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 )
 
 // secondRefusal matches the message of a denial that the event's authorization decision does not
@@ -20,14 +22,14 @@ var (
 	ruleField  = regexp.MustCompile(`(\w+):\["(.*?)"\]`)
 )
 
-func denialsOf(e *event) []Denial {
-	user, ref, message := e.user(), e.ObjectRef, e.ResponseStatus.Message
-	if e.ResponseStatus.Code != http.StatusForbidden || e.byControlPlane() {
+func denialsOf(e *audit.Event) []Denial {
+	user, ref, message := e.AuthorizedUser(), e.ObjectRef, e.ResponseStatus.Message
+	if e.ResponseStatus.Code != http.StatusForbidden || e.ByControlPlane() {
 		return nil
 	}
 	// The API server authorizes a request for a Namespace as if it were inside that
 	// namespace, so a Role there can allow it.
-	if ref.is("namespaces") {
+	if ref.Is("namespaces") {
 		ref.Namespace = ref.Name
 	}
 	path, _, _ := strings.Cut(e.RequestURI, "?")

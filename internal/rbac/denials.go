@@ -1,13 +1,16 @@
-package audit
+package rbac
 
 import (
 	"fmt"
+	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
@@ -44,8 +47,11 @@ func (d Denial) String() string {
 
 const persistentRefusals = 3
 
-// denials is what RBAC has refused.
-type denials struct {
+// Denials is what RBAC has refused, according to an audit log.
+type Denials struct {
+	log *audit.Log
+
+	mu  sync.Mutex
 	all []Denial
 	// last is when each request was last refused.
 	last  map[Denial]time.Time
@@ -60,13 +66,22 @@ type tender struct {
 	resource schema.GroupResource
 }
 
-func newDenials() denials {
-	return denials{last: map[Denial]time.Time{}, count: map[Denial]int{}, tending: sets.New[tender]()}
+// NewDenials returns Denials that observe log from now on.
+func NewDenials(log *audit.Log) *Denials {
+	d := &Denials{log: log, last: map[Denial]time.Time{}, count: map[Denial]int{}, tending: sets.New[tender]()}
+	log.Subscribe(d)
+	return d
 }
 
-func (d *denials) observe(e *event) {
-	if e.succeeded() && e.Verb != "create" && !e.deletes() {
-		d.tending.Insert(tender{user: e.user(), resource: e.ObjectRef.groupResource()})
+// Break implements audit.Observer.
+func (*Denials) Break(error) {}
+
+// Observe implements audit.Observer.
+func (d *Denials) Observe(e *audit.Event) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if e.Succeeded() && !e.ByControlPlane() && e.Verb != "create" && !e.Deletes() {
+		d.tending.Insert(tender{user: e.AuthorizedUser(), resource: e.ObjectRef.GroupResource()})
 	}
 	for _, denial := range denialsOf(e) {
 		if d.count[denial]++; d.count[denial] == 1 {
@@ -76,11 +91,29 @@ func (d *denials) observe(e *event) {
 	}
 }
 
+// Since returns the distinct requests that RBAC has refused since a time, oldest first.
+func (d *Denials) Since(since time.Time) []Denial {
+	return d.where(func(denial Denial) bool { return !d.last[denial].Before(since) })
+}
+
+// BearingOn returns the denials that may keep a controller from removing its finalizer from an
+// object, which was created and deleted at the given times.
+func (d *Denials) BearingOn(o kube.Object, created, deleted time.Time) []Denial {
+	return d.where(func(denial Denial) bool { return d.bearsOn(denial, o, created, deleted) })
+}
+
+func (d *Denials) where(keep func(Denial) bool) []Denial {
+	d.log.Sync()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(d.all), func(denial Denial) bool { return !keep(denial) })
+}
+
 // bearsOn reports whether a denial may be what keeps a controller from removing its
 // finalizer from o. That is so if the refused request was to read or update o itself. It is
 // also so for any denial since o's deletion to a user who may be the controller of o's
 // kind, because that request may be part of the controller's clean-up.
-func (d *denials) bearsOn(denial Denial, o kube.Object, created, deleted time.Time) bool {
+func (d *Denials) bearsOn(denial Denial, o kube.Object, created, deleted time.Time) bool {
 	resource := o.Kind.GroupResource()
 	if (schema.GroupResource{Group: denial.Group, Resource: denial.Resource}) == resource && denial.Verb != "create" && denial.Verb != "delete" {
 		// An informer retries after a denial, but its back-off can be longer than the

@@ -2,7 +2,7 @@
 // forces deletions, so it is only for a cluster that kcmenv started.
 //
 // To sweep a namespace is to empty and finalize it without waiting for the namespace
-// controller. To reset a cluster is to delete everything that is not in a [Baseline].
+// controller. To reset a cluster is to make it match a [Baseline].
 package sweep
 
 import (
@@ -16,23 +16,26 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/writes"
 )
 
-// Cluster is what a Finisher works on.
+// Cluster is what a Sweeper works on.
 type Cluster struct {
 	Client *kube.Client
 	Status func(controller string) controllers.Status
 	// PodsFirst reports whether the namespace controller deletes nothing else while a pod remains.
 	PodsFirst func() bool
-	// Audit is nil if the caller has set the API server's audit flags.
-	Audit  *audit.Log
-	Record *audit.Record
-	// Nodes is nil unless nodes are simulated.
-	Nodes Nodes
+	// HoldCollector keeps the garbage collector from acting until release is called.
+	HoldCollector func() (release func(context.Context) error, _ error)
+	Writes        *writes.Index
+	Record        *deletions.Record
+	Logger        *logging.Logger
+	Nodes         Nodes
 }
 
 // Nodes are the simulated nodes.
@@ -45,11 +48,11 @@ type Nodes interface {
 }
 
 // record makes a request and, if it took effect, has action added to the deletion log.
-func (c Cluster) record(ctx context.Context, action audit.Action, o kube.Object, request func(context.Context) (bool, error)) error {
-	done, err := request(audit.Announce(ctx, action))
-	if done && c.Audit == nil {
+func (c Cluster) record(ctx context.Context, action deletions.Action, o kube.Object, request func(context.Context) (bool, error)) error {
+	done, err := request(deletions.Announce(ctx, action))
+	if done {
 		action.Resource, action.Namespace, action.Name = o.Kind.GroupResource(), o.Namespace, o.Name
-		c.Record.Add(action)
+		c.Record.AddUnlogged(action)
 	}
 	return err
 }
@@ -57,13 +60,13 @@ func (c Cluster) record(ctx context.Context, action audit.Action, o kube.Object,
 // deleteAndNote deletes an object and adds that to the deletion log, unless something else
 // deleted the object first.
 func (c Cluster) deleteAndNote(ctx context.Context, actor string, o kube.Object, options metav1.DeleteOptions, reason string) error {
-	return c.record(ctx, audit.Action{Actor: actor, Verb: audit.Deleted, Reason: reason}, o, func(ctx context.Context) (bool, error) {
+	return c.record(ctx, deletions.Action{Actor: actor, Verb: deletions.Deleted, Reason: reason}, o, func(ctx context.Context) (bool, error) {
 		return c.Client.DeleteFirst(ctx, o, options)
 	})
 }
 
-// A Finisher completes deletions in the background.
-type Finisher struct {
+// A Sweeper completes deletions in the background.
+type Sweeper struct {
 	Cluster
 	timer      controllerTimer
 	aggregated aggregatedGroups
@@ -90,48 +93,48 @@ func (t *task) awaken() {
 	}
 }
 
-// NewFinisher returns a Finisher that does nothing until asked.
-func NewFinisher(cluster Cluster) *Finisher {
+// New returns a Sweeper that does nothing until asked.
+func New(cluster Cluster) *Sweeper {
 	lifetime, stop := context.WithCancel(context.Background())
-	return &Finisher{Cluster: cluster, timer: controllerTimer{audit: cluster.Audit}, lifetime: lifetime, stop: stop, active: map[types.UID]*task{}}
+	return &Sweeper{Cluster: cluster, lifetime: lifetime, stop: stop, active: map[types.UID]*task{}}
 }
 
 // Stop ends all work, and waits for it.
-func (f *Finisher) Stop() {
-	f.mu.Lock()
-	f.stop()
-	f.mu.Unlock()
-	f.running.Wait()
+func (s *Sweeper) Stop() {
+	s.mu.Lock()
+	s.stop()
+	s.mu.Unlock()
+	s.running.Wait()
 }
 
 // spawn runs work in a goroutine, unless a task with the same key is already running. It
 // returns the task in either case.
-func (f *Finisher) spawn(key types.UID, work func(context.Context, *task)) *task {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	if t, active := f.active[key]; active {
+func (s *Sweeper) spawn(key types.UID, work func(context.Context, *task)) *task {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if t, active := s.active[key]; active {
 		return t
 	}
 	t := &task{wake: make(chan struct{}, 1)}
-	if f.lifetime.Err() != nil {
+	if s.lifetime.Err() != nil {
 		return t
 	}
-	f.active[key] = t
-	f.running.Add(1)
+	s.active[key] = t
+	s.running.Add(1)
 	go func() {
-		defer f.running.Done()
-		work(f.lifetime, t)
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		delete(f.active, key)
+		defer s.running.Done()
+		work(s.lifetime, t)
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		delete(s.active, key)
 	}()
 	return t
 }
 
 // watch starts watching a kind, unless it is already being watched.
-func (f *Finisher) watch(kind kube.Kind, changed func(o kube.Object, gone bool)) {
-	source := f.Client.Metadata.Resource(kind.GroupVersionResource)
-	f.spawn(types.UID("watch "+kind.Resource), func(ctx context.Context, _ *task) {
+func (s *Sweeper) watch(kind kube.Kind, changed func(o kube.Object, gone bool)) {
+	source := s.Client.Metadata.Resource(kind.GroupVersionResource)
+	s.spawn(types.UID("watch "+kind.Resource), func(ctx context.Context, _ *task) {
 		kube.Follow(ctx, source, func(object *metav1.PartialObjectMetadata, gone bool) {
 			changed(kube.Object{Kind: kind, ObjectMeta: object.ObjectMeta}, gone)
 		}, func(error) {})
@@ -140,36 +143,36 @@ func (f *Finisher) watch(kind kube.Kind, changed func(o kube.Object, gone bool))
 
 // watchAPIServices wakes every sweep when an APIService changes, because an aggregated API
 // that blocked a sweep may have become available.
-func (f *Finisher) watchAPIServices() {
-	f.watch(apiServiceKind(), func(kube.Object, bool) {
-		f.mu.Lock()
-		defer f.mu.Unlock()
-		for _, t := range f.active {
+func (s *Sweeper) watchAPIServices() {
+	s.watch(apiServiceKind(), func(kube.Object, bool) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		for _, t := range s.active {
 			t.awaken()
 		}
 	})
 }
 
 // WatchNamespaces sweeps every namespace that anybody deletes.
-func (f *Finisher) WatchNamespaces() {
-	f.watch(kube.NamespaceKind(), func(namespace kube.Object, gone bool) {
+func (s *Sweeper) WatchNamespaces() {
+	s.watch(kube.NamespaceKind(), func(namespace kube.Object, gone bool) {
 		if namespace.Terminating() && !gone {
-			f.sweep(namespace)
+			s.sweep(namespace)
 		}
 	})
 }
 
 // WatchPods completes the deletion of every pod that is waiting for a kubelet and has none.
-func (f *Finisher) WatchPods() {
-	f.watch(kube.PodKind(), func(pod kube.Object, gone bool) {
+func (s *Sweeper) WatchPods() {
+	s.watch(kube.PodKind(), func(pod kube.Object, gone bool) {
 		if gone || !pod.InGracePeriod() {
 			return
 		}
-		f.spawn(pod.UID, func(ctx context.Context, _ *task) {
+		s.spawn(pod.UID, func(ctx context.Context, _ *task) {
 			// Keep trying: a webhook that refuses now may be served later, and a pod loses
 			// its simulated kubelet if its node is deleted.
 			_ = kube.Poll(ctx, func() (bool, error) {
-				return (f.Nodes == nil || !f.Nodes.Tends(pod)) && f.finishPod(ctx, pod) == nil, nil
+				return !s.Nodes.Tends(pod) && s.finishPod(ctx, pod) == nil, nil
 			})
 		})
 	})

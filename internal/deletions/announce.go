@@ -1,10 +1,11 @@
-package audit
+package deletions
 
 import (
 	"context"
 	"net/url"
 	"strings"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -17,12 +18,14 @@ func Announce(ctx context.Context, action Action) context.Context {
 	return kube.WithUserAgent(ctx, announcementPrefix+url.Values{"actor": {action.Actor}, "verb": {action.Verb}, "reason": {action.Reason}}.Encode())
 }
 
-// announced returns the action that Announce attached to the event's request, if any.
-func (e *event) announced() (Action, bool) {
+// announcement returns the action that Announce attached to the event's request, if any.
+func announcement(e *audit.Event) (Action, bool) {
 	query, found := strings.CutPrefix(e.UserAgent, announcementPrefix)
 	if !found || e.User.Username != kube.OwnUser {
 		return Action{}, false
 	}
 	values, err := url.ParseQuery(query)
-	return newAction(values.Get("actor"), values.Get("verb"), e.ObjectRef, values.Get("reason")), err == nil
+	action := newAction(values.Get("actor"), values.Get("verb"), e.ObjectRef, values.Get("reason"))
+	action.byKcmenv = true
+	return action, err == nil
 }

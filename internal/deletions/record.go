@@ -1,4 +1,7 @@
-package audit
+// Package deletions keeps the deletion log: what the controllers and kcmenv deleted, and why. It
+// learns that from the audit log. It also explains the requests that fail as a result, and points out
+// each [Habit] that a test has from plain envtest.
+package deletions
 
 import (
 	"cmp"
@@ -11,6 +14,7 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -42,7 +46,7 @@ const (
 	streakGap = 5 * time.Second
 
 	keptActions = 20000
-	// summaryDelay is how long after the last action Summarize logs the number of unlogged ones.
+	// summaryDelay is how long after the last action summarize logs the number of unlogged ones.
 	summaryDelay = 500 * time.Millisecond
 )
 
@@ -67,6 +71,8 @@ type Action struct {
 	// foreground is set if the owner is in foreground deletion, and invented if it never existed.
 	// ownerReplaced is set if a new object had the owner's name when a request last got NotFound.
 	foreground, invented, ownerReplaced bool
+	// byKcmenv is set for kcmenv's own work.
+	byKcmenv bool
 	// routine is set for the work of controllers other than the garbage collector and the
 	// namespace controller.
 	routine bool
@@ -76,11 +82,11 @@ type Action struct {
 	explanations int
 }
 
-func (a Action) ref() objectRef {
-	return objectRef{APIGroup: a.Resource.Group, Resource: a.Resource.Resource, Namespace: a.Namespace, Name: a.Name}
+func (a Action) ref() audit.Ref {
+	return audit.Ref{APIGroup: a.Resource.Group, Resource: a.Resource.Resource, Namespace: a.Namespace, Name: a.Name}
 }
 
-func (a Action) isEvent() bool { return a.ref().is("events") || a.ref().is("events.events.k8s.io") }
+func (a Action) isEvent() bool { return a.ref().Is("events") || a.ref().Is("events.events.k8s.io") }
 
 // Object returns a name such as "configmaps shop/cart".
 func (a Action) Object() string {
@@ -101,18 +107,26 @@ type Listener interface {
 // deletions, and why. It writes each action to the logger, and keeps the latest actions and
 // habits for reports and for ExportLogs.
 type Record struct {
-	// Listener may be set before the Record is used.
-	Listener Listener
-
-	logger *logging.Logger
+	log      *audit.Log
+	logger   *logging.Logger
+	listener Listener
 	// budget limits the rate at which actions are logged. Advice has its own limit, because
 	// it matters most for the actions that went unlogged.
 	budget, adviceBudget *rate.Limiter
 
+	// mu guards what follows. Each exported method takes it, and no request is made under it.
 	mu      sync.Mutex
+	history *history
+	owners  owners
+	// read holds each object's metadata as the garbage collector last saw it.
+	read recent[audit.Ref, audit.Meta]
+	// removing holds the controllers' unfinished requests that may remove an object, by audit id.
+	removing map[string]audit.Ref
+	misses   []miss
+
 	actions []*Action
 	// removals holds, for each name, the action that removed the latest object of that name.
-	removals recent[objectRef, *Action]
+	removals recent[audit.Ref, *Action]
 	habits   []Habit
 	// testBegan is when kcmtest last saw a test begin.
 	testBegan time.Time
@@ -130,16 +144,34 @@ type streak struct {
 	last  time.Time
 }
 
-// NewRecord returns an empty Record.
-func NewRecord(logger *logging.Logger) *Record {
-	return &Record{logger: logger, budget: rate.NewLimiter(logsPerSecond, logBurst), adviceBudget: rate.NewLimiter(logsPerSecond, logBurst)}
+// NewRecord returns a Record that observes log from now on. listener may be nil.
+func NewRecord(log *audit.Log, logger *logging.Logger, listener Listener) *Record {
+	r := &Record{
+		log: log, logger: logger, listener: listener,
+		budget: rate.NewLimiter(logsPerSecond, logBurst), adviceBudget: rate.NewLimiter(logsPerSecond, logBurst),
+		history: newHistory(), owners: newOwners(), removing: map[string]audit.Ref{},
+	}
+	log.Subscribe(r)
+	return r
 }
 
-// Add records an action, and logs it unless there have been too many.
-func (r *Record) Add(action Action) {
+// AddUnlogged records one of kcmenv's own actions, if there is no audit log to bring it.
+func (r *Record) AddUnlogged(action Action) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	if r.log.Off() != nil {
+		action.byKcmenv = true
+		r.add(action)
+	}
+}
+
+func (r *Record) add(action Action) { r.publish(r.keep(action)) }
+
+// keep gives an action its place in the Record. Its reason may still change until it is published.
+func (r *Record) keep(action Action) *Action {
 	action.at = time.Now()
+	_, hadStatus := r.history.statusWritten.get(action.ref())
+	action.WasPending = action.ref().Is("pods") && action.Verb == Deleted && !hadStatus && !action.byKcmenv
 	if len(r.actions) == 2*keptActions {
 		r.actions = slices.Delete(r.actions, 0, keptActions)
 		r.forgotten += keptActions
@@ -147,15 +179,19 @@ func (r *Record) Add(action Action) {
 	r.actions = append(r.actions, &action)
 	// removals is for explaining a NotFound. None is needed for an Event, which no test
 	// looks for, or for a namespace, which the test itself deleted.
-	if action.isEvent() {
-		return
-	} else if action.Verb != OwnerRemoved && action.Reason != NamespaceEmpty {
+	if !action.isEvent() && action.Verb != OwnerRemoved && action.Reason != NamespaceEmpty {
 		r.removals.put(action.ref(), &action)
 	}
-	if action.routine {
+	return &action
+}
+
+// publish logs an action, unless there have been too many.
+func (r *Record) publish(action *Action) {
+	if action.isEvent() || action.routine {
 		return
-	} else if r.Listener != nil {
-		r.Listener.Action(action)
+	}
+	if r.listener != nil {
+		r.listener.Action(*action)
 	}
 
 	before, _ := r.perReason.get(action.Reason)
@@ -175,18 +211,9 @@ func (r *Record) Add(action Action) {
 	r.logger.Info(action.Actor+": "+action.Verb, "object", action.Object(), "reason", action.Reason)
 }
 
-func (r *Record) markIncomplete(reason error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	r.incomplete = reason
-	r.logger.Warn(reason, "some of the controllers' actions and RBAC's denials go unrecorded")
-}
-
-// Summarize logs how many actions went unlogged, once no more are arriving. If last is set,
+// summarize logs how many actions went unlogged, once no more are arriving. If last is set,
 // it does so at once.
-func (r *Record) Summarize(last bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
+func (r *Record) summarize(last bool) {
 	if r.unlogged > 0 && (last || time.Since(r.actions[len(r.actions)-1].at) > summaryDelay) {
 		r.logger.Info(fmt.Sprintf("%d more actions were not logged; %s", r.unlogged, cure.ExportLogs))
 		r.unlogged = 0

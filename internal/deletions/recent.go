@@ -1,4 +1,9 @@
-package audit
+package deletions
+
+import (
+	"maps"
+	"slices"
+)
 
 const generationSize = 5000
 
@@ -28,4 +33,8 @@ func (r *recent[K, V]) get(key K) (V, bool) {
 func (r *recent[K, V]) delete(key K) {
 	delete(r.young, key)
 	delete(r.old, key)
+}
+
+func (r *recent[K, V]) values() []V {
+	return slices.AppendSeq(slices.Collect(maps.Values(r.old)), maps.Values(r.young))
 }

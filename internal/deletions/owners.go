@@ -1,0 +1,217 @@
+package deletions
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"golang.org/x/time/rate"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
+)
+
+// A request that got NotFound waits for the search that explains it. So searches are limited in
+// time and in rate, and suspended for a while after one times out.
+const (
+	searchPatience    = 2 * time.Second
+	searchesPerSecond = 20
+	searchBurst       = 40
+	searchPause       = 10 * time.Second
+)
+
+// An OwnerFinder looks for an owner in every namespace. The result has the owner's kind
+// and, if the owner was found in a namespace, that namespace.
+type OwnerFinder func(context.Context, metav1.OwnerReference) (kube.Object, error)
+
+// FindNoOwner is the OwnerFinder for a caller that has no use for the reasons of deletions.
+func FindNoOwner(context.Context, metav1.OwnerReference) (kube.Object, error) {
+	return kube.Object{}, errors.ErrUnsupported
+}
+
+// owners is what a Record knows of the owners that the garbage collector has acted for.
+type owners struct {
+	// foreground holds those that it saw in foreground deletion, waiting for their dependents.
+	foreground recent[types.UID, bool]
+	// found holds the results of searches.
+	found recent[types.UID, kube.Object]
+	// lastDependent maps an owner's name to the last of its dependents that it deleted.
+	lastDependent recent[audit.Ref, dependent]
+	// inquiries are the actions whose reasons wait for a search, oldest first.
+	inquiries []*inquiry
+	inquired  chan struct{}
+}
+
+func newOwners() owners { return owners{inquired: make(chan struct{}, 1)} }
+
+// A dependent was deleted by the garbage collector, because its owner really had been deleted.
+type dependent struct {
+	action Action
+	owner  metav1.OwnerReference
+	at     time.Time
+}
+
+// An inquiry is an action that the garbage collector took because some owners are missing or
+// being deleted.
+type inquiry struct {
+	action *Action
+	owners []metav1.OwnerReference
+	at     time.Time
+	// suffix ends the action's reason.
+	suffix string
+}
+
+// addForOwners records an action, and publishes it once its owners have been accounted for.
+func (r *Record) addForOwners(e *audit.Event, action Action, owners []metav1.OwnerReference, suffix string) {
+	action.Reason = "none of its owners remains" + suffix
+	q := &inquiry{action: r.keep(action), owners: owners, at: e.StageTimestamp, suffix: suffix}
+	if !slices.ContainsFunc(owners, r.needsSearch) {
+		r.conclude(q)
+		return
+	}
+	r.owners.inquiries = append(r.owners.inquiries, q)
+	select {
+	case r.owners.inquired <- struct{}{}:
+	default:
+	}
+}
+
+// needsSearch reports whether only a search can tell if an owner is elsewhere, or never existed.
+func (r *Record) needsSearch(owner metav1.OwnerReference) bool {
+	_, waiting := r.owners.foreground.get(owner.UID)
+	_, deleted := r.history.deleted.get(owner.UID)
+	_, searched := r.owners.found.get(owner.UID)
+	return serverUID.MatchString(string(owner.UID)) && !waiting && !deleted && !searched
+}
+
+// searchOwners concludes the inquiries, until lifetime ends. It holds no lock during a search.
+func (r *Record) searchOwners(lifetime context.Context, find OwnerFinder) {
+	budget := rate.NewLimiter(searchesPerSecond, searchBurst)
+	var timedOut time.Time
+	for lifetime.Err() == nil {
+		unknown, pending := r.firstInquiry()
+		if !pending {
+			select {
+			case <-r.owners.inquired:
+			case <-lifetime.Done():
+			}
+			continue
+		}
+		found := map[types.UID]kube.Object{}
+		for _, owner := range unknown {
+			if time.Since(timedOut) < searchPause || !budget.Allow() {
+				break
+			}
+			ctx, cancel := context.WithTimeout(lifetime, searchPatience)
+			if o, err := find(ctx, owner); err == nil {
+				found[owner.UID] = o
+			} else if ctx.Err() != nil {
+				timedOut = time.Now()
+			}
+			cancel()
+		}
+		r.answerFirstInquiry(found)
+	}
+}
+
+// firstInquiry returns the owners that the oldest inquiry needs a search for, if there is an inquiry.
+func (r *Record) firstInquiry() (unknown []metav1.OwnerReference, pending bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if len(r.owners.inquiries) == 0 {
+		return nil, false
+	}
+	known := func(owner metav1.OwnerReference) bool { return !r.needsSearch(owner) }
+	return slices.DeleteFunc(slices.Clone(r.owners.inquiries[0].owners), known), true
+}
+
+// answerFirstInquiry reads the audit log first, because an owner that was not found may
+// just have been deleted.
+func (r *Record) answerFirstInquiry(found map[types.UID]kube.Object) {
+	defer r.current()()
+	for uid, o := range found {
+		r.owners.found.put(uid, o)
+	}
+	r.concludeFirstInquiry()
+	r.explainMisses()
+}
+
+func (r *Record) concludeFirstInquiry() {
+	r.conclude(r.owners.inquiries[0])
+	r.owners.inquiries = r.owners.inquiries[1:]
+}
+
+// conclude gives an action its reason, and publishes it with any habit that led to it.
+func (r *Record) conclude(q *inquiry) {
+	action := q.action
+	var reasons []string
+	var habits []Habit
+	for _, owner := range q.owners {
+		state := "does not exist"
+		_, waiting := r.owners.foreground.get(owner.UID)
+		namespace, existed := r.locate(owner, action.Namespace)
+		gone, deleted := r.history.deleted.get(owner.UID)
+		reusedAt, reused := r.history.successor(gone)
+		switch {
+		case waiting:
+			state, action.foreground = "is being deleted in the foreground", true
+		case namespace != "" && namespace != action.Namespace:
+			state = fmt.Sprintf("is in another namespace, %s", namespace)
+			habits = append(habits, ownerElsewhere(*action, owner, namespace))
+		case !existed:
+			action.invented = true
+			habits = append(habits, inventedOwner(*action, owner))
+		case !deleted || action.Verb != Deleted || r.history.madeByController(action.ref()):
+		case reused && reusedAt.Before(q.at):
+			habits = append(habits, reusedName(*action, owner))
+		default:
+			action.owner = gone
+			r.owners.lastDependent.put(gone.ref, dependent{action: *action, owner: owner, at: q.at})
+		}
+		reasons = append(reasons, fmt.Sprintf("%s %s", describeOwner(owner), state))
+	}
+	if len(reasons) > 0 {
+		action.Reason = strings.Join(reasons, "; ") + q.suffix
+	}
+	r.publish(action)
+	for _, habit := range habits {
+		r.tell(habit)
+	}
+}
+
+func describeOwner(owner metav1.OwnerReference) string {
+	return fmt.Sprintf("owner %s (UID %s)", kube.OwnerName(owner), printable.Name(string(owner.UID)))
+}
+
+// locate returns the namespace that an owner is or was in, if that is known, and
+// whether it may ever have existed.
+func (r *Record) locate(owner metav1.OwnerReference, expected string) (namespace string, existed bool) {
+	if !serverUID.MatchString(string(owner.UID)) {
+		return "", false
+	}
+	gone, deleted := r.history.deleted.get(owner.UID)
+	found, searched := r.owners.found.get(owner.UID)
+	if deleted || !searched || found.Namespace != "" {
+		return cmp.Or(gone.ref.Namespace, found.Namespace), true
+	}
+	ref := audit.Ref{APIGroup: found.Kind.Group, Resource: found.Kind.Resource, Name: owner.Name}
+	if found.Kind.Namespaced {
+		ref.Namespace = expected
+	}
+	return "", r.history.mayHaveBeenDeleted(ref)
+}
+
+// observeCreate detects the reuse of an owner's name in the case that conclude cannot see: the
+// new owner's create began before the old owner's dependent was deleted, but ended after.
+func (r *Record) observeCreate(e *audit.Event) {
+	if last, found := r.owners.lastDependent.get(e.ObjectRef); found && !e.ByController() && e.RequestReceivedTimestamp.Before(last.at) {
+		r.tell(reusedName(last.action, last.owner))
+	}
+}
