@@ -25,14 +25,16 @@ func envtestAssets(t *testing.T) string {
 	return dir
 }
 
-func TestAssetFolderWithoutManagerCostsOneDownload(t *testing.T) {
+func TestAssetFolderWithoutManagerOrSchedulerCostsOneDownloadOfEach(t *testing.T) {
 	mirror, store, assets := kit.NewMirror(t), t.TempDir(), envtestAssets(t)
-	mirror.Publish(t, kit.RealVersion(t), kit.RealFiles(t, kit.Manager))
-	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS=")...)
+	mirror.Publish(t, kit.RealVersion(t), kit.RealFiles(t, kit.Manager, kit.Scheduler))
+	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS=", "KCM_NODES= 1 ")...)
 
-	env := &kcmenv.Environment{BinaryAssetsDirectory: assets}
+	env := &kcmenv.Environment{BinaryAssetsDirectory: assets, Nodes: 3}
 	c := start(t, env)
 	c.Cascade("default")
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(kit.Pod("default", "web"))))
+	c.WantGone(node("node-2"))
 	if !strings.HasPrefix(env.ControllerManager.Path, store) || env.ControlPlane.APIServer.Path != filepath.Join(assets, "kube-apiserver") {
 		t.Errorf("ran %s and %s, want them from the store and the asset folder", env.ControllerManager.Path, env.ControlPlane.APIServer.Path)
 	}
@@ -50,37 +52,14 @@ func TestAssetFolderWithoutManagerCostsOneDownload(t *testing.T) {
 	c.Add(kit.CRD("Restarting"))
 	c.Cascade("default")
 	kit.Must(t, again.Stop())
-	if downloads, all := mirror.Requests(kit.Manager), mirror.Requests(""); downloads != 1 || all != 2 {
-		t.Errorf("got %d downloads among %d requests, want one and its checksum", downloads, all)
-	}
-}
-
-func TestTheSchedulerIsFetchedOnlyForNodes(t *testing.T) {
-	mirror := kit.NewMirror(t)
-	mirror.Publish(t, kit.RealVersion(t), kit.RealFiles(t, kit.Scheduler))
-	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+t.TempDir(), "KUBEBUILDER_ASSETS="+envtestAssets(t), "KCM_CONTROLLERS=none", "KCM_NODES=0")...)
-	env := &kcmenv.Environment{Nodes: 3}
-	c := start(t, env)
-	c.WantGone(node("node-1"), defaultClass())
-	kit.WantError(t, env.SetPodState(t.Context(), kit.Namespace("default"), kcmenv.PodReady), "no simulated nodes", "KCM_NODES")
-	kit.WantError(t, env.SetNodeReady(t.Context(), "node-1", false), "no simulated nodes", "KCM_NODES")
-	if schedulers := kit.Processes(t, runDir(env), kit.Scheduler); len(schedulers)+mirror.Requests("") > 0 {
-		t.Errorf("got the processes %v and %d requests, with no nodes", schedulers, mirror.Requests(""))
-	}
-	kit.Must(t, env.Stop())
-
-	t.Setenv("KCM_NODES", " 1 ")
-	c = start(t, env)
-	kit.Must(t, env.WaitForReady(t.Context(), c.Add(kit.Pod("default", "web"))))
-	c.WantGone(node("node-2"))
-	if downloads, all := mirror.Requests(kit.Scheduler), mirror.Requests(""); downloads != 1 || all != 2 {
-		t.Errorf("got %d downloads among %d requests, want one and its checksum", downloads, all)
+	if got := fmt.Sprint(mirror.Requests(kit.Manager), mirror.Requests(kit.Scheduler), mirror.Requests("")); got != "1 1 4" {
+		t.Errorf("got the downloads and requests %s, want one of each binary, and their checksums", got)
 	}
 }
 
 func TestNothingConfiguredFetchesEverything(t *testing.T) {
 	mirror, store, version := kit.NewMirror(t), t.TempDir(), kit.RealVersion(t)
-	mirror.PublishIndexed(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
+	mirror.PublishIndexed(t, version, kit.Wrappers("etcd", "kube-apiserver", "kubectl", kit.Manager))
 	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS=")...)
 	// Binaries in envtest's legacy folder would rightly be preferred.
 	_, err := os.Stat("/usr/local/kubebuilder/bin")
@@ -142,26 +121,25 @@ func awkwardDir(t *testing.T) string {
 	return dir
 }
 
-func TestASecondStartAsksTheBinariesNothing(t *testing.T) {
-	dir := t.TempDir()
-	calls := filepath.Join(dir, "calls")
+// useNotingAssets has the real binaries run through scripts, which note their arguments in a file.
+func useNotingAssets(t *testing.T) (dir, calls string) {
+	dir = t.TempDir()
+	calls = filepath.Join(dir, "calls")
 	for _, name := range []string{"etcd", "kube-apiserver", kit.Manager} {
 		// Only a file of a real binary's size has its answers remembered.
 		kit.WriteFile(t, filepath.Join(dir, name), fmt.Sprintf("#!/bin/sh\necho \"$*\" >>%q\nexec %q \"$@\"\n%s", calls, filepath.Join(kit.Assets(), name), strings.Repeat("#", 16<<20)))
 	}
 	t.Setenv("KUBEBUILDER_ASSETS", dir)
-	for _, asks := range []bool{true, false} {
-		kit.WriteFile(t, calls, "")
-		env := &kcmenv.Environment{}
-		start(t, env)
-		kit.Must(t, env.Stop())
-		// envtest adds this flag only if etcd's help lists it.
-		made := kit.ReadFile(t, calls)
-		if kit.WantText(t, made, "--unsafe-no-fsync"); strings.Contains(made, "--help\n") != asks || strings.Contains(made, "--version\n") != asks {
-			t.Errorf("want questions: %t; got the calls:\n%s", asks, made)
-		}
-		if path := env.ControlPlane.APIServer.Path; path != filepath.Join(dir, "kube-apiserver") {
-			t.Errorf("the API server's Path is %s", path)
-		}
+	return dir, calls
+}
+
+// wantQuestions checks whether the binaries have been asked for their help and versions since the last call.
+func wantQuestions(t *testing.T, calls string, asked bool) {
+	t.Helper()
+	made := kit.ReadFile(t, calls)
+	// envtest adds this flag only if etcd's help lists it.
+	if kit.WantText(t, made, "--unsafe-no-fsync"); strings.Contains(made, "--help\n") != asked || strings.Contains(made, "--version\n") != asked {
+		t.Errorf("want questions: %t; got the calls:\n%s", asked, made)
 	}
+	kit.WriteFile(t, calls, "")
 }

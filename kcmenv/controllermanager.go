@@ -9,7 +9,7 @@ import (
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
-	"github.com/kcmenv/envtest-kcm/internal/attach"
+	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -52,12 +52,7 @@ type managerLifecycle struct {
 	// home is the cluster of the enclosing Environment, while that is running. alone is the cluster
 	// that Start made for an API server that something else started. gate.mu guards both.
 	home, alone *cluster.Cluster
-	// attached is set instead of home if the Environment uses an existing cluster, whose
-	// controllers the ControllerManager cannot start or stop.
-	attached *cluster.Cluster
 }
-
-var errManagerRunning = errors.New("the controller manager is already running; Stop it first")
 
 func (m *ControllerManager) lifecycle() *managerLifecycle { return allocate(&m.state) }
 
@@ -69,17 +64,16 @@ func (l *managerLifecycle) clusters() (home, alone *cluster.Cluster) {
 // running reports whether controllers have been started and not yet stopped.
 func (l *managerLifecycle) running() bool {
 	home, alone := l.clusters()
-	return alone != nil || home != nil && home.Manager() != nil
+	return alone != nil || home != nil && home.Features().Binary != ""
 }
 
-// collector returns the garbage collector, or nil if there is none that this
-// ControllerManager can pause.
-func (l *managerLifecycle) collector() attach.Collector {
-	var c *cluster.Cluster
-	if l.locked(func() { c = cmp.Or(l.alone, l.home, l.attached) }); c == nil {
-		return nil
+// withCollector calls do with the cluster whose garbage collector this ControllerManager pauses.
+func (l *managerLifecycle) withCollector(do func(*cluster.Cluster) error) error {
+	home, alone := l.clusters()
+	if home == nil && alone == nil {
+		return backend.ErrNoManager
 	}
-	return c.Collector()
+	return do(cmp.Or(alone, home))
 }
 
 func (l *managerLifecycle) stopAlone() error {
@@ -93,7 +87,7 @@ func (l *managerLifecycle) stopAlone() error {
 func (m *ControllerManager) fillPath(c *cluster.Cluster) {
 	l := m.lifecycle()
 	l.givenPath = m.Path
-	m.Path = cmp.Or(c.ManagerBinary(), m.Path)
+	m.Path = cmp.Or(c.Features().Binary, m.Path)
 	l.filledPath = m.Path
 }
 
@@ -120,15 +114,17 @@ func (m *ControllerManager) Configure() *Arguments {
 // how long the controllers run.
 //
 // If the ControllerManager belongs to a running Environment and cfg is that Environment's Config,
-// Start brings the controllers back as they were before Stop. Otherwise, if USE_EXISTING_CLUSTER is
-// true, Start does nothing, because an existing cluster has its own controllers. If the kcmenv
-// command runs the API server, Start runs only the controllers that are not already running there.
+// Start brings the controllers back as they were before Stop.
+//
+// An existing cluster has its own controllers. So Start does nothing if USE_EXISTING_CLUSTER is
+// true, and returns an error for the cluster of an Environment that has UseExistingCluster set. If the
+// kcmenv command runs any other API server, Start runs only the controllers that it lacks.
 func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	l := m.lifecycle()
 	ctx, leave := l.enterStart(ctx)
 	defer leave()
 	if l.running() {
-		return errManagerRunning
+		return backend.ErrRunning
 	} else if cfg == nil {
 		return errors.New("the config is nil; pass the one that starting the API server returned")
 	}
@@ -141,19 +137,21 @@ func (m *ControllerManager) Start(ctx context.Context, cfg *rest.Config) error {
 	switch {
 	case err != nil:
 		return err
+	case settings.Mode == config.Existing && (!atHome || home.Existing()):
+		logging.New().Info("USE_EXISTING_CLUSTER is set, so the cluster's own controllers are relied on")
+		return nil
 	case atHome:
-		if err = home.StartControllers(ctx, settings); err == nil && m.Path == "" {
+		err := home.StartControllers(ctx, settings)
+		if err == nil && m.Path == "" {
 			m.fillPath(home)
 		}
 		return err
-	case settings.Mode == config.Existing:
-		logging.New().Info("USE_EXISTING_CLUSTER is set, so the cluster's own controllers are relied on")
-		return nil
 	}
 	alone, err := cluster.Start(ctx, settings, plane.New(envtest.Environment{Config: cfg}, nil))
 	if err != nil {
 		return err
-	} else if alone.Collector() == nil {
+	}
+	if len(alone.Features().Controllers) == 0 {
 		return alone.Stop() // No controller was chosen.
 	}
 	m.fillPath(alone)
@@ -172,23 +170,15 @@ func (m *ControllerManager) Stop() error {
 	return l.stopAlone()
 }
 
-var errNoManager = errors.New("no controller manager is running: it is not started, KCM_CONTROLLERS is none, or the cluster is an existing one that the kcmenv command did not start")
-
 // PauseGC pauses the garbage collector, so that a test can inspect half-deleted objects.
 // The other controllers keep running. On a cluster that the kcmenv command runs, the pause
 // also ends when the Environment is stopped or this process exits.
 func (m *ControllerManager) PauseGC() error {
-	if collector := m.lifecycle().collector(); collector != nil {
-		return collector.PauseCollector()
-	}
-	return errNoManager
+	return m.lifecycle().withCollector(func(c *cluster.Cluster) error { return c.PauseCollector(context.Background()) })
 }
 
 // ResumeGC undoes PauseGC, and returns once the garbage collector is working again. If a
 // conversion webhook blocks the garbage collector, the error names the webhook.
 func (m *ControllerManager) ResumeGC(ctx context.Context) error {
-	if collector := m.lifecycle().collector(); collector != nil {
-		return collector.ResumeCollector(ctx)
-	}
-	return errNoManager
+	return m.lifecycle().withCollector(func(c *cluster.Cluster) error { return c.ResumeCollector(ctx) })
 }

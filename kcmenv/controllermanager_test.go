@@ -13,6 +13,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/version"
+	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -36,18 +37,14 @@ func killOne(t *testing.T, parts ...string) {
 	kit.Must(t, p.Kill())
 }
 
-func TestDeathOfTheControllerManagerIsReported(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	config, err := env.Start()
-	kit.Must(t, err)
-	defer env.Stop() //nolint:errcheck // For an early failure; the result is checked below.
+// checkDeathOfTheControllerManager ends by stopping the environment.
+func checkDeathOfTheControllerManager(t *testing.T, env *kcmenv.Environment) {
 	killOne(t, runDir(env), "--controllers=garbage-collector")
 	killOne(t, runDir(env), "--controllers=namespace")
 	logged.AwaitLine(t, "has died; no garbage will be collected", "signal: killed")
 	logged.AwaitLine(t, "has died; namespaces", "signal: killed")
 
-	c := kit.NewClient(t, config)
+	c := kit.NewClient(t, env.Config)
 	owner, namespace := c.Add(kit.ConfigMap("default", "owner")), c.Add(kit.Namespace("shop"))
 	c.Remove(owner, foreground)
 	c.Remove(namespace)
@@ -97,6 +94,8 @@ func TestCallersFlagsWinAndCarryOver(t *testing.T) {
 func TestControllerManagerRunsAlone(t *testing.T) {
 	t.Parallel()
 	plain := &envtest.Environment{}
+	// This server is as slow as ours to establish a CRD, so nothing could be quicker by luck.
+	plain.ControlPlane.GetAPIServer().Configure().Set("apiserver-count", "2")
 	config, err := plain.Start()
 	kit.Must(t, err)
 	defer func() { kit.Must(t, plain.Stop()) }()
@@ -148,6 +147,12 @@ func TestControllerManagerRunsAlone(t *testing.T) {
 	manager = controllers("+accounts")
 	kit.Must(t, manager.Start(t.Context(), config))
 	c.WantPresent(&corev1.ServiceAccount{ObjectMeta: kit.Meta("default", "default")})
+
+	// Another cluster's CRDs are left to its API server.
+	start(t, &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: config})
+	if crd, _ := awaitVerdict(t, config, kit.CRD("Foreign")); !kit.DelaysCreates(crd) {
+		t.Error("the CRD's condition was written by kcmenv")
+	}
 	kit.Must(t, manager.Stop())
 }
 
@@ -165,6 +170,8 @@ func TestControllersWithAccountsOfTheirOwn(t *testing.T) {
 	c.Add(kit.ConfigMap("credentials", "cart"))
 	c.Remove(namespace)
 	logged.AwaitLine(t, "namespace controller: deleted", "configmaps credentials/cart")
+
+	t.Run("their death is reported", func(t *testing.T) { checkDeathOfTheControllerManager(t, env) })
 }
 
 func TestManagerAloneWarnsOfVariablesThatItCannotHonour(t *testing.T) {
@@ -175,4 +182,13 @@ func TestManagerAloneWarnsOfVariablesThatItCannotHonour(t *testing.T) {
 	for _, variable := range []string{"KCM_NODES", "KCM_FAST_NAMESPACE_DELETION", "KCM_FINISH_POD_DELETION"} {
 		kit.WantText(t, logged.String(), variable+" does nothing for a ControllerManager that runs alone")
 	}
+}
+
+func TestNoControllerStartsOnAnExistingCluster(t *testing.T) {
+	t.Parallel()
+	stock.client(t)
+	env := &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: stock.env.Config}
+	start(t, env)
+	kit.Must(t, env.ControllerManager.Stop())
+	kit.WantError(t, env.ControllerManager.Start(t.Context(), env.Config), "refusing", "existing cluster", "UseExistingCluster")
 }

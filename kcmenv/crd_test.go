@@ -9,15 +9,11 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
-	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
 func TestCRDsThatComeAndGo(t *testing.T) {
-	t.Parallel()
-	var managerLog kit.Buffer
-	env := &kcmenv.Environment{ControllerManager: kcmenv.ControllerManager{Err: &managerLog}}
-	c := start(t, env)
-	starts := func() int { return strings.Count(managerLog.String(), "Proceeding to collect garbage") }
+	env, c := spare.take(t)
+	starts := func() int { return strings.Count(sparesManagerLog.String(), "Proceeding to collect garbage") }
 	configMap := func(name string) func() client.Object {
 		return func() client.Object { return kit.ConfigMap("default", name) }
 	}

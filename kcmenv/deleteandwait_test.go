@@ -83,3 +83,17 @@ func TestDeleteAndWaitHonoursItsOptions(t *testing.T) {
 	kit.Must(t, env.DeleteAndWait(t.Context(), job))
 	c.WantGone(job, result)
 }
+
+func TestDeleteAndWaitAfterAnEarlierDelete(t *testing.T) {
+	env, c, ns := stock.use(t)
+	owner := c.Add(kit.ConfigMap(ns, "owner"))
+	child := c.Add(kit.ConfigMap(ns, "child"), owner)
+	grandchild := c.Add(kit.Held(kit.ConfigMap(ns, "grandchild")), child)
+	c.Remove(owner)
+	c.AwaitTerminating(grandchild)
+	for _, named := range []client.Object{owner, kit.ConfigMap(ns, "owner")} {
+		kit.WantError(t, env.DeleteAndWait(kit.Within(t, 3*time.Second), named), ns+`/grandchild: finalizer "example.com/cleanup" remains`)
+	}
+	c.Release(grandchild)
+	kit.Must(t, env.DeleteAndWait(t.Context(), owner))
+}

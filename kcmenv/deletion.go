@@ -31,9 +31,9 @@ func (e *Environment) WaitForDeletion(ctx context.Context, objs ...client.Object
 // with the orphan policy it waits for no dependents. The default propagation policy is
 // background, even for a Job.
 //
-// Call it instead of Delete, not after it: once a child is gone, that child's own
-// dependents can no longer be found. It is not an error if obj is already gone. The time
-// limit and the error are as for [Environment.WaitForDeletion].
+// It is not an error if obj has been deleted already, and the wait then covers whatever is left of its
+// dependents. On a cluster that kcmenv did not start, those whose own owner is gone by then cannot
+// be found. The time limit and the error are as for [Environment.WaitForDeletion].
 func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts ...client.DeleteOption) error {
 	c, err := e.running()
 	if err != nil {
@@ -42,12 +42,13 @@ func (e *Environment) DeleteAndWait(ctx context.Context, obj client.Object, opts
 	return c.DeleteAndWait(ctx, obj, *new(client.DeleteOptions).ApplyOptions(opts).AsDeleteOptions())
 }
 
-// Reset deletes every object that was created after Start returned, including cluster-scoped ones,
-// and removes finalizers where necessary. If ctx has no deadline, it gives up after 30 seconds.
+// Reset takes the cluster back to how Start left it. It deletes every object that was created since,
+// and removes finalizers where necessary. It undoes the changes to the other objects, and brings
+// back those that were deleted. If ctx has no deadline, it gives up after 30 seconds, with an error
+// that names what is left.
 //
-// Reset keeps what Start installed and what the control plane maintains, but does not
-// restore those objects if a test has changed or deleted them. It does restore the
-// simulated nodes and the default StorageClass.
+// Reset leaves alone what the control plane maintains, and what controllers make for the objects that
+// it keeps. It also keeps what [Environment.ServiceAccountConfig] has applied.
 //
 // On an existing cluster, Reset returns an error, unless the kcmenv command runs that cluster.
 func (e *Environment) Reset(ctx context.Context) error {

@@ -132,10 +132,13 @@ func TestNoOtherControllerRunsByDefault(t *testing.T) {
 // This is the control for the tests above, and covers the explanations of controllers that are off.
 func TestDeletionsStayStuckWithoutControllers(t *testing.T) {
 	store := filepath.Join(t.TempDir(), "store")
-	kit.Setenv(t, "KCM_CONTROLLERS=none", "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS="+envtestAssets(t))
-	env := &kcmenv.Environment{}
+	kit.Setenv(t, "KCM_CONTROLLERS=none", "KCM_NODES=0", "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS="+envtestAssets(t))
+	env := &kcmenv.Environment{Nodes: 3}
 	c := start(t, env)
-	if processes, fetched := kit.Processes(t, runDir(env), kit.Manager), kit.Entries(t, store); len(processes)+len(fetched) > 0 {
+	c.WantGone(node("node-1"), defaultClass())
+	kit.WantError(t, env.SetPodState(t.Context(), kit.Namespace("default"), kcmenv.PodReady), "no simulated nodes", "KCM_NODES")
+	kit.WantError(t, env.SetNodeReady(t.Context(), "node-1", false), "no simulated nodes", "KCM_NODES")
+	if processes, fetched := kit.Processes(t, runDir(env), "--kubeconfig"), kit.Entries(t, store); len(processes)+len(fetched) > 0 {
 		t.Errorf("started %v and fetched %v, want neither", processes, fetched)
 	}
 	owner, waiting := c.Add(kit.ConfigMap("default", "owner")), c.Add(kit.ConfigMap("default", "waiting"))

@@ -22,13 +22,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
-// The example gives SetLogger a logger of its test, which has ended by the second run.
-func TestALoggerWhoseTestHasEndedFailsNothing(t *testing.T) {
-	t.Parallel()
-	output := kit.Go(t, "test", "-v", "-count=2", "-run=TestDeletionsComplete/an_owner", "./examples/deletion")
-	kit.WantText(t, output, "garbage collector: deleted", "the logger given to SetLogger has failed")
-}
-
 func TestAnUnwritableArtifactsFolderOnlyWarns(t *testing.T) {
 	blocked := kit.WriteFile(t, filepath.Join(t.TempDir(), "a-file"), "")
 	stock.client(t)

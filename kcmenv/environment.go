@@ -73,8 +73,9 @@ type Environment struct {
 	// kubeconfig, points to. Nothing is downloaded or started. It defaults to USE_EXISTING_CLUSTER.
 	//
 	// If the same user runs that cluster with the kcmenv command, the Environment's methods
-	// and package kcmtest work as if Start had started it, and Stop removes the webhooks
-	// that Start installed.
+	// and package kcmtest work as if Start had started it. Start then fails if the cluster lacks
+	// the nodes or controllers that are asked for. Stop removes the webhooks that Start installed,
+	// and undoes ServiceAccountConfig, SetNodeReady and SetPodState.
 	UseExistingCluster *bool
 
 	// ControlPlaneStartTimeout is how long each process may take to start. It defaults to

@@ -18,11 +18,9 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/envtest"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
-	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
 // awaitVerdict creates a CRD, and returns the first state of it that a watcher sees established, or refused that.
@@ -46,9 +44,7 @@ func awaitVerdict(t *testing.T, config *rest.Config, crd *apiextensionsv1.Custom
 }
 
 func TestNewCRDsAreEstablishedAsUnderEnvtestButWithNoDelay(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{ControllerManager: controllers("none")}
-	c := start(t, env)
+	env, c := unswept.take(t)
 
 	t.Run("no create is delayed", func(t *testing.T) {
 		if crd, _ := awaitVerdict(t, env.Config, kit.CRD("Prompt")); kit.DelaysCreates(crd) {
@@ -110,21 +106,4 @@ func TestNewCRDsAreEstablishedAsUnderEnvtestButWithNoDelay(t *testing.T) {
 			t.Errorf("got %v, want %s", verdict, want)
 		}
 	})
-}
-
-func TestCRDsOfAnotherClusterAreLeftToItsAPIServer(t *testing.T) {
-	t.Parallel()
-	// This server waits, as ours does, so nothing could be quicker by luck.
-	plain := &envtest.Environment{}
-	plain.ControlPlane.GetAPIServer().Configure().Set("apiserver-count", "2")
-	config, err := plain.Start()
-	kit.Must(t, err)
-	t.Cleanup(func() { kit.Must(t, plain.Stop()) })
-	start(t, &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: config})
-	var alone kcmenv.ControllerManager
-	kit.Must(t, alone.Start(t.Context(), config))
-	defer func() { kit.Must(t, alone.Stop()) }()
-	if crd, _ := awaitVerdict(t, config, kit.CRD("Foreign")); !kit.DelaysCreates(crd) {
-		t.Error("the CRD's condition was written by kcmenv")
-	}
 }

@@ -209,10 +209,9 @@ func TestACycleOfOwnersIsACause(t *testing.T) {
 }
 
 func TestAStuckFinalizerComesWithTheDenialsThatBearOnIt(t *testing.T) {
-	// Its own cluster, because a refusal across the cluster bears on every test's objects.
-	t.Parallel()
-	env := &kcmenv.Environment{CRDs: testCRDs()}
-	c, ns := start(t, env), "default"
+	// A refusal across the cluster bears on every test's objects.
+	env, c := spare.take(t)
+	const ns = "default"
 	kit.WantError(t, kit.NewClient(t, operator(t, env, "earlier")).Get(t.Context(), client.ObjectKey{Namespace: ns, Name: "cart"}, kit.Custom("Widget", "", "")), "forbidden")
 	widget, other := c.Add(kit.Held(kit.Custom("Widget", ns, "cart"))), c.Add(kit.Held(kit.Custom("Widget", ns, "other")))
 	controller := kit.NewClient(t, operator(t, env, ns, grant(t, "role", `{apiGroups: ["*"], resources: [widgets], verbs: [get]}`)))

@@ -29,17 +29,17 @@ func listeningOn(address string) *kcmenv.Environment {
 	return env
 }
 
-func TestFleetOfEightOnSeveralAddresses(t *testing.T) {
+func TestFleetOnSeveralAddresses(t *testing.T) {
 	outside := stock.client(t).Add(kit.ConfigMap("default", "outside"))
 	tmp := ownTemp(t)
 	byFlag := &kcmenv.Environment{}
 	byFlag.ControlPlane.GetAPIServer().Configure().Set("bind-address", "127.0.0.2")
 	hooks := kcmenv.WebhookInstallOptions{ValidatingWebhooks: []*admissionv1.ValidatingWebhookConfiguration{validatingWebhook("shared", []string{"pods"}, admissionv1.Create)}}
 	fleet := kcmenv.Fleet{
-		"hub": {ControllerManager: controllers("+accounts")}, "east": {WebhookInstallOptions: hooks}, "west": {WebhookInstallOptions: hooks}, "north": {}, "south": {},
-		"second": listeningOn("127.0.0.2"), "ipv6": listeningOn("::1"), "flag": byFlag,
+		"hub": {ControllerManager: controllers("+accounts")}, "east": listeningOn("127.0.0.2"), "west": listeningOn("::1"), "south": byFlag,
 		"outside": {UseExistingCluster: ptr.To(true), Config: stock.env.Config},
 	}
+	fleet["east"].WebhookInstallOptions, fleet["west"].WebhookInstallOptions = hooks, hooks
 	_, err := fleet.KubeConfig()
 	kit.WantError(t, err, "has not been started")
 	kit.Must(t, fleet.Start(t.Context()))
@@ -52,8 +52,7 @@ func TestFleetOfEightOnSeveralAddresses(t *testing.T) {
 	if kubeconfig.CurrentContext != "east" || len(kubeconfig.Contexts) != len(fleet) {
 		t.Errorf("got %d contexts with %q current", len(kubeconfig.Contexts), kubeconfig.CurrentContext)
 	}
-	kit.Must(t, fleet["south"].Stop())
-	addresses := map[string]string{"second": "127.0.0.2", "flag": "127.0.0.2", "ipv6": "::1"}
+	addresses := map[string]string{"east": "127.0.0.2", "south": "127.0.0.2", "west": "::1"}
 	for name := range fleet {
 		config, err := clientcmd.NewNonInteractiveClientConfig(*kubeconfig, name, nil, nil).ClientConfig()
 		kit.Must(t, err)
@@ -62,9 +61,6 @@ func TestFleetOfEightOnSeveralAddresses(t *testing.T) {
 		if want := cmp.Or(addresses[name], "127.0.0.1"); server.Hostname() != want {
 			t.Errorf("%s is at %s, want %s", name, server.Host, want)
 		}
-		if name == "south" {
-			continue
-		}
 		c := kit.NewClient(t, config)
 		c.Cascade("default")
 		hasAccount, isOutside := c.Exists(&corev1.ServiceAccount{ObjectMeta: kit.Meta("default", "default")}), c.Exists(outside)
@@ -72,6 +68,9 @@ func TestFleetOfEightOnSeveralAddresses(t *testing.T) {
 			t.Errorf("the context %s leads to another cluster", name)
 		}
 	}
+
+	kit.Must(t, fleet["south"].Stop())
+	kit.NewClient(t, fleet["east"].Config).Cascade("default")
 
 	// Members that attach find their own contexts.
 	kit.Setenv(t, "USE_EXISTING_CLUSTER=true", "KUBECONFIG="+kit.WriteFile(t, filepath.Join(filepath.Dir(tmp), "kubeconfig"), string(content)))
@@ -125,15 +124,13 @@ func TestUnusableFleets(t *testing.T) {
 }
 
 func TestExistingCluster(t *testing.T) {
-	// Its own cluster, since CRDs and webhooks come and go in it.
-	standIn := &kcmenv.Environment{ControllerManager: controllers("+accounts")}
-	c := start(t, standIn)
+	standIn, c := resettable.takeNow(t)
 	tmp, store := ownTemp(t), filepath.Join(t.TempDir(), "store")
 	kit.Setenv(t, "USE_EXISTING_CLUSTER=True", "KUBEBUILDER_ASSETS=", "KCM_BIN_DIR="+store,
 		"KUBECONFIG="+kit.WriteFile(t, filepath.Join(t.TempDir(), "kubeconfig"), string(standIn.KubeConfig)))
 	hook := validatingWebhook("existing", []string{"limitranges"}, admissionv1.Create)
 	env := &kcmenv.Environment{
-		CRDInstallOptions:     kcmenv.CRDInstallOptions{CRDs: []*apiextensionsv1.CustomResourceDefinition{kit.CRD("Widget")}, CleanUpAfterUse: true},
+		CRDInstallOptions:     kcmenv.CRDInstallOptions{CRDs: []*apiextensionsv1.CustomResourceDefinition{kit.CRD("Gizmo")}, CleanUpAfterUse: true},
 		WebhookInstallOptions: kcmenv.WebhookInstallOptions{ValidatingWebhooks: []*admissionv1.ValidatingWebhookConfiguration{hook}},
 		FastNamespaceDeletion: true, FinishPodDeletion: true,
 	}
@@ -143,7 +140,7 @@ func TestExistingCluster(t *testing.T) {
 	if running, fetched := kit.Processes(t, tmp, "--kubeconfig"), kit.Entries(t, store); len(running)+len(fetched) > 0 {
 		t.Errorf("started %v and fetched %v, want neither", running, fetched)
 	}
-	c.WantPresent(hook, kit.CRD("Widget"))
+	c.WantPresent(hook, kit.CRD("Gizmo"))
 	kit.WantError(t, env.Reset(t.Context()), "refusing")
 	_, err := env.Denials()
 	kit.WantError(t, err, "cannot be observed")
@@ -154,7 +151,7 @@ func TestExistingCluster(t *testing.T) {
 	t.Run("namespace", func(t *testing.T) {
 		ns = kcmtest.Namespace(t, env)
 		c.WantPresent(&corev1.ServiceAccount{ObjectMeta: kit.Meta(ns, "default")})
-		owner := kit.NewClient(t, operator(t, env, ns, grant(t, "role", `{apiGroups: ["*"], resources: [widgets], verbs: ["*"]}`))).Add(kit.Custom("Widget", ns, "owner"))
+		owner := kit.NewClient(t, operator(t, env, ns, grant(t, "role", `{apiGroups: ["*"], resources: [gizmos], verbs: ["*"]}`))).Add(kit.Custom("Gizmo", ns, "owner"))
 		child := c.Add(kit.ConfigMap(ns, "child"), owner)
 		c.Remove(owner)
 		kit.Must(t, env.WaitForDeletion(t.Context(), child))
@@ -175,10 +172,9 @@ func TestExistingCluster(t *testing.T) {
 	}
 
 	kit.Must(t, errors.Join(guest.Stop(), env.Stop(), kit.Leftovers(t, tmp)))
-	c.AwaitGone(kit.CRD("Widget"))
+	c.AwaitGone(kit.CRD("Gizmo"))
 
-	gone := rest.CopyConfig(standIn.Config)
-	kit.Must(t, standIn.Stop())
+	gone := &rest.Config{Host: "https://127.0.0.1:1"}
 	_, err = (&kcmenv.Environment{Config: gone}).Start()
 	kit.WantError(t, err, "reach the existing cluster at "+gone.Host)
 }

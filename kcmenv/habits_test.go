@@ -78,6 +78,22 @@ func TestNotFoundIsExplainedBeforeItReturns(t *testing.T) {
 	wantLogged(t, 0, ns, `"cure"`)
 }
 
+func TestNotFoundIsExplainedBeforeItReturnsToAnyUser(t *testing.T) {
+	env, c, ns := stock.use(t)
+	added, err := env.AddUser(kcmenv.User{Name: "added", Groups: []string{"system:masters"}}, nil)
+	kit.Must(t, err)
+	account := operator(t, env, ns, grant(t, "role", `{apiGroups: [""], resources: [configmaps], verbs: [get]}`))
+	for user, as := range map[string]kit.Client{"added": kit.NewClient(t, added.Config()), "account": kit.NewClient(t, account)} {
+		for i := range 5 {
+			owner := c.Add(kit.ConfigMap(ns, fmt.Sprint("owner-", user, i)))
+			child := c.Add(kit.ConfigMap(ns, fmt.Sprint("child-", user, i)), owner)
+			c.Remove(owner)
+			kit.WantError(t, raceToNotFound(t, as, child), "not found")
+			wantLogged(t, 1, ns+"/"+child.GetName()+`"`, "NotFound, because the garbage collector has deleted")
+		}
+	}
+}
+
 func TestNotFoundIsExplainedForEveryController(t *testing.T) {
 	t.Parallel()
 	for actor, plane := range map[string]*shared{"the namespace controller": stock, "FastNamespaceDeletion": fast} {
@@ -175,9 +191,7 @@ func TestHabitsOfCleaningUpByHand(t *testing.T) {
 }
 
 func TestASuccessorOfTheSameName(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	c := start(t, env)
+	env, c := spare.take(t)
 	// All clusters share the log, so the names must be new each time that the test runs.
 	ns := c.Add(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: "successor-"}}).GetName()
 	owner := c.Add(kit.ConfigMap(ns, "reused"))

@@ -13,15 +13,11 @@ import (
 
 func init() {
 	prepareChild = func(mode string) error {
-		switch mode {
-		case "no route":
-			return raiseLoopback()
-		case "noexec":
-			tmp := os.TempDir()
-			return errors.Join(unix.Mount(tmp, tmp, "", unix.MS_BIND, ""), unix.Mount("", tmp, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_NOEXEC|unix.MS_NOSUID|unix.MS_NODEV, ""))
-		default:
+		if mode != "isolated" {
 			return nil
 		}
+		tmp := os.TempDir()
+		return errors.Join(raiseLoopback(), unix.Mount(tmp, tmp, "", unix.MS_BIND, ""), unix.Mount("", tmp, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_NOEXEC|unix.MS_NOSUID|unix.MS_NODEV, ""))
 	}
 }
 
@@ -39,22 +35,15 @@ func raiseLoopback() error {
 	return unix.IoctlIfreq(socket, unix.SIOCSIFFLAGS, request)
 }
 
-func TestStartsWithNoDefaultRoute(t *testing.T) {
+func TestWithNoDefaultRouteAndANoexecTempFolder(t *testing.T) {
 	t.Parallel()
-	p := newTestProcess(t, "no route")
-	kit.Isolate(p.SysProcAttr, unix.CLONE_NEWNET)
+	p, cache := newTestProcess(t, "isolated"), t.TempDir()
+	p.Env = append(p.Env, "XDG_CACHE_HOME="+cache)
+	kit.Isolate(p.SysProcAttr, unix.CLONE_NEWNET|unix.CLONE_NEWNS)
 	kit.WantText(t, p.begin(t).output.AwaitLine(t, "ready: "), "ready: yes")
 	if len(kit.Processes(t, p.tmp, "--advertise-address=127.0.0.1")) == 0 {
 		t.Error("the API server found an address by itself, so this shows nothing")
 	}
-}
-
-func TestGuardsFromANoexecTempFolder(t *testing.T) {
-	t.Parallel()
-	p, cache := newTestProcess(t, "noexec"), t.TempDir()
-	p.Env = append(p.Env, "XDG_CACHE_HOME="+cache)
-	kit.Isolate(p.SysProcAttr, unix.CLONE_NEWNS)
-	p.begin(t).client(t).Cascade("default")
 	if len(kit.Processes(t, cache, "guard-etcd")) != 1 {
 		t.Errorf("etcd's wrapper is not in the cache folder:\n%s", &p.output)
 	}

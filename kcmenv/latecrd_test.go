@@ -17,7 +17,6 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
-	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
 // churn adds a CRD and removes the one before every 100 ms, until the test ends.
@@ -79,18 +78,14 @@ func checkLateKind(t *testing.T, config *rest.Config, round int, applied bool) {
 }
 
 func TestALateKindIsRightFromItsFirstObject(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	start(t, env)
+	env, _ := spare.take(t)
 	for round := range *lateRounds {
 		checkLateKind(t, env.Config, round, round%4 >= 2)
 	}
 }
 
 func TestGarbageIsCollectedWhileCRDsKeepComing(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	start(t, env)
+	env, _ := spare.take(t)
 	churn(t, env.Config)
 	for round := range *lateRounds {
 		checkLateKind(t, env.Config, round, round%4 >= 2)
@@ -98,9 +93,7 @@ func TestGarbageIsCollectedWhileCRDsKeepComing(t *testing.T) {
 }
 
 func TestResumeGCReturnsWhileCRDsKeepComing(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	start(t, env)
+	env, _ := spare.take(t)
 	kit.Must(t, env.ControllerManager.PauseGC())
 	churn(t, env.Config)
 	kit.Must(t, env.ControllerManager.ResumeGC(kit.Within(t, time.Minute)))

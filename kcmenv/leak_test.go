@@ -48,13 +48,13 @@ func asTestProcess() {
 	fail(prepareChild(os.Getenv(childVariable)))
 	goroutines := runtime.NumGoroutine()
 	env := &kcmenv.Environment{CRDs: testCRDs(), FastNamespaceDeletion: true, FinishPodDeletion: true}
-	if mode := os.Getenv(childVariable); mode == "SIGKILL" || mode == "stopped" {
+	if mode := os.Getenv(childVariable); mode == "paused" || mode == "stopped" {
 		env.Nodes = 1
 	}
 	_, err := env.Start()
 	fail(err)
 	fail(os.WriteFile(os.Getenv("KUBECONFIG"), env.KubeConfig, 0o600))
-	if os.Getenv(childVariable) == "restarted" {
+	if os.Getenv(childVariable) == "paused" {
 		fail(errors.Join(env.ControlPlane.Stop(), env.ControlPlane.Start()))
 	}
 	stop := env.Stop
@@ -117,7 +117,7 @@ func (p *testProcess) order(order string) error {
 	return err
 }
 
-// This is also the test of nine environments that start at once, in several processes.
+// This is also the test of seven environments that start at once, in several processes.
 func TestNothingIsLeftHoweverTheProcessEnds(t *testing.T) {
 	// A shell's background job ignores SIGINT, and its children would inherit that.
 	interrupts := make(chan os.Signal, 1)
@@ -128,9 +128,8 @@ func TestNothingIsLeftHoweverTheProcessEnds(t *testing.T) {
 	signalGroup := func(signal syscall.Signal) func(*testProcess) error {
 		return func(p *testProcess) error { return syscall.Kill(-p.Process.Pid, signal) }
 	}
+	kill := func(p *testProcess) error { return p.Process.Kill() }
 	endings := map[string]func(*testProcess) error{
-		"SIGKILL":    func(p *testProcess) error { return p.Process.Kill() },
-		"restarted":  func(p *testProcess) error { return p.Process.Kill() },
 		"group kill": signalGroup(syscall.SIGKILL),
 		"Ctrl-C":     signalGroup(syscall.SIGINT),
 		// -timeout is a panic too.
@@ -154,7 +153,7 @@ func TestNothingIsLeftHoweverTheProcessEnds(t *testing.T) {
 		kit.Eventually(t, func() error {
 			return kit.Unless(len(kit.Processes(t, p.tmp, "--etcd-servers")) > 0, "no API server yet")
 		})
-		end(t, p, endings["SIGKILL"])
+		end(t, p, kill)
 	})
 	for name, ending := range endings {
 		t.Run(name, func(t *testing.T) {
@@ -162,12 +161,13 @@ func TestNothingIsLeftHoweverTheProcessEnds(t *testing.T) {
 			end(t, processes[name], ending)
 		})
 	}
-	t.Run("a paused process keeps its cluster", func(t *testing.T) {
+	t.Run("a paused process keeps its restarted cluster until it is killed", func(t *testing.T) {
 		p := processes["paused"]
 		c := p.client(t)
+		c.Cascade("default")
 		kit.Must(t, p.Process.Signal(syscall.SIGSTOP))
 		c.Cascade("default")
-		end(t, p, endings["SIGKILL"])
+		end(t, p, kill)
 	})
 	t.Run("no goroutine outlives Stop", func(t *testing.T) {
 		p := processes["stopped"]

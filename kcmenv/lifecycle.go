@@ -1,6 +1,7 @@
 package kcmenv
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -8,6 +9,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/access"
+	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
@@ -62,7 +64,7 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	}
 	manager := e.ControllerManager.lifecycle()
 	if manager.running() {
-		return nil, errManagerRunning
+		return nil, backend.ErrRunning
 	}
 
 	var fields envtest.Environment
@@ -83,11 +85,7 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 	}
 	e.ControllerManager.fillPath(c)
 	l.locked(func() { l.cluster, l.envtest = c, &fields })
-	if !c.Existing() {
-		manager.locked(func() { manager.home = c })
-	} else {
-		manager.locked(func() { manager.attached = c })
-	}
+	manager.locked(func() { manager.home = c })
 	return e.Config, nil
 }
 
@@ -108,7 +106,7 @@ func (e *Environment) stop(uninstallCRDs bool) error {
 		return nil
 	}
 	defer manager.enterStop()()
-	manager.locked(func() { manager.home, manager.attached = nil, nil })
+	manager.locked(func() { manager.home = nil })
 	l.plane.SetCleanUp(uninstallCRDs)
 	return errors.Join(manager.stopAlone(), c.Stop())
 }
@@ -120,8 +118,11 @@ func (e *Environment) AddUser(user User, base *rest.Config) (*AuthenticatedUser,
 	l := e.lifecycle()
 	l.busy.Lock()
 	defer l.busy.Unlock()
-	added, err := e.ControlPlane.AddUser(user, base)
-	if err == nil && l.cluster != nil && !l.cluster.Existing() {
+	if l.cluster == nil || l.cluster.Existing() {
+		return e.ControlPlane.AddUser(user, base)
+	}
+	added, err := e.ControlPlane.AddUser(user, l.cluster.Explaining(cmp.Or(base, &rest.Config{})))
+	if err == nil {
 		added.Config() // The first call reads the API server's fields, which a later Start changes.
 	}
 	return added, err

@@ -95,6 +95,7 @@ func TestStartLeavesWhatEnvtestLeaves(t *testing.T) {
 }
 
 func TestStopAndStartAgain(t *testing.T) {
+	assets, calls := useNotingAssets(t)
 	tmp, artifacts := ownTemp(t), t.TempDir()
 	t.Setenv("ARTIFACTS", artifacts)
 	env := &kcmenv.Environment{CRDs: testCRDs(), WebhookInstallOptions: unservedWebhooks(), ControllerManager: controllers("+accounts")}
@@ -122,6 +123,10 @@ func TestStopAndStartAgain(t *testing.T) {
 		kit.Must(t, err)
 		kit.Must(t, errors.Join(env.Stop(), env.Stop(), kit.Leftovers(t, tmp)))
 		watcher.Stop()
+		wantQuestions(t, calls, round == 0)
+		if path := env.ControlPlane.APIServer.Path; path != filepath.Join(assets, "kube-apiserver") {
+			t.Errorf("the API server's Path is %s", path)
+		}
 		if got := kit.Entries(t, artifacts); len(got) != round+1 || !slices.Contains(kit.Entries(t, filepath.Join(artifacts, got[round])), "etcd.log") {
 			t.Errorf("ARTIFACTS holds %v, want a folder of logs for each run", got)
 		}
@@ -141,6 +146,7 @@ func TestOwnFoldersAndDataSurvive(t *testing.T) {
 	}
 	first := newEnv()
 	first.CRDs = testCRDs()
+	stopAdding := keepAddingUsers(t, first)
 	old := start(t, first)
 	kept := old.Add(kit.ConfigMap("default", "kept"))
 	kit.Must(t, first.Stop())
@@ -148,6 +154,10 @@ func TestOwnFoldersAndDataSurvive(t *testing.T) {
 	first.CRDs[0] = kit.CRD("Replacement")
 	start(t, first)
 	old.WantPresent(kept, kit.CRD("Replacement"))
+	stopAdding()
+	last, err := first.AddUser(kcmenv.User{Name: "last"}, nil)
+	kit.Must(t, err)
+	wantUser(t, last.Config(), "last")
 	kit.Must(t, first.Stop())
 	kit.WantText(t, etcdLog.String(), "received signal; shutting down", "closed etcd server")
 	if first.ControlPlane.Etcd.DataDir != data || !slices.Contains(kit.Entries(t, certs), "apiserver.crt") {
@@ -155,7 +165,7 @@ func TestOwnFoldersAndDataSurvive(t *testing.T) {
 	}
 	moved := newEnv()
 	moved.ControlPlane.APIServer.Address = "127.0.0.2"
-	_, err := moved.Start()
+	_, err = moved.Start()
 	kit.WantError(t, err, "CertDir", "not 127.0.0.2", "remove it")
 	start(t, newEnv()).WantPresent(kept)
 }

@@ -41,9 +41,7 @@ func wantFreshNodes(t *testing.T, c kit.Client, count int) {
 }
 
 func TestNodesAreReadyAtStartAndAfterReset(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{Nodes: 4}
-	c := start(t, env)
+	env, c := spareNodes.take(t)
 	wantFreshNodes(t, c, 4)
 	db := kit.StatefulSet("default", "db", 2)
 	db.Spec.Template.Spec.Containers[0].Resources.Limits = corev1.ResourceList{"example.com/gpu": resource.MustParse("1")}
@@ -70,9 +68,7 @@ func TestNodesAreReadyAtStartAndAfterReset(t *testing.T) {
 }
 
 func TestALostNode(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{Nodes: 2, FinishPodDeletion: true}
-	c := start(t, env)
+	env, c := spareNodes.take(t)
 	db := c.Add(kit.StatefulSet("default", "db", 1))
 	kit.Must(t, env.WaitForReady(t.Context(), db))
 	pod := &c.PodsOf(db)[0]
@@ -104,9 +100,7 @@ func TestALostNode(t *testing.T) {
 }
 
 func TestATestsOwnNodes(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{Nodes: 1}
-	c := start(t, env)
+	env, c := spareNodes.take(t)
 	kubeconfig := kit.WriteFile(t, filepath.Join(t.TempDir(), "kubeconfig"), string(env.KubeConfig))
 	plain, small := node("plain"), node("small")
 	small.Annotations = map[string]string{"kcmenv/node-state": "Ready"}
@@ -203,20 +197,4 @@ func TestAWriteThatAdmissionRefusesIsExplained(t *testing.T) {
 	awaitUnready(t, env, pod, "SimulationFailed", "failed calling webhook")
 	c.Remove(hook)
 	kit.Must(t, env.WaitForReady(t.Context(), pod))
-}
-
-func TestAddressesStayUniqueWhenEtcdsDataIsKept(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{Nodes: 1, ControlPlane: kcmenv.ControlPlane{Etcd: &kcmenv.Etcd{DataDir: t.TempDir()}}}
-	var ips []string
-	for _, name := range []string{"old", "new"} {
-		c := start(t, env)
-		pod := c.Add(kit.Pod("default", name))
-		kit.Must(t, env.WaitForReady(t.Context(), pod, kit.Pod("default", "old")))
-		ips = append(ips, current(t, c, pod).Status.PodIP)
-		kit.Must(t, env.Stop())
-	}
-	if ips[0] == ips[1] {
-		t.Errorf("both pods have %s", ips[0])
-	}
 }

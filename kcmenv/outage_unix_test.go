@@ -18,26 +18,7 @@ func serverPID(t *testing.T, env *kcmenv.Environment, path string) int {
 	return onePID(t, runDir(env), path+" --")
 }
 
-func TestDeathOfEtcdAndTheAPIServerIsReported(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	c := start(t, env)
-	server := env.ControlPlane.APIServer
-	// A server that has been restarted is watched just the same.
-	kit.Must(t, server.Stop())
-	kit.Must(t, server.Start())
-	kit.Must(t, syscall.Kill(serverPID(t, env, server.Path), syscall.SIGKILL))
-	logged.AwaitLine(t, "kube-apiserver has died", "signal: killed")
-	kit.Must(t, server.Start())
-	c.Cascade("default")
-
-	kit.Must(t, syscall.Kill(serverPID(t, env, env.ControlPlane.Etcd.Path), syscall.SIGKILL))
-	logged.AwaitLine(t, "etcd has died", "signal: killed")
-	kit.WantError(t, env.Stop(), "kube-apiserver exited (signal: killed)", "etcd exited (signal: killed)")
-	kit.Must(t, env.Stop())
-}
-
-func TestWaitForDeletionOutlastsAnOutage(t *testing.T) {
+func TestWaitsOutlastAnOutageAndDeathsAreReported(t *testing.T) {
 	t.Parallel()
 	env := &kcmenv.Environment{}
 	c := start(t, env)
@@ -61,4 +42,15 @@ func TestWaitForDeletionOutlastsAnOutage(t *testing.T) {
 	kit.Must(t, server.Start())
 	c.Remove(kept)
 	kit.Must(t, <-waited)
+
+	// A server that has been restarted is watched just the same.
+	kit.Must(t, syscall.Kill(serverPID(t, env, server.Path), syscall.SIGKILL))
+	logged.AwaitLine(t, "kube-apiserver has died", "signal: killed")
+	kit.Must(t, server.Start())
+	c.Cascade("default")
+
+	kit.Must(t, syscall.Kill(serverPID(t, env, env.ControlPlane.Etcd.Path), syscall.SIGKILL))
+	logged.AwaitLine(t, "etcd has died", "signal: killed")
+	kit.WantError(t, env.Stop(), "kube-apiserver exited (signal: killed)", "etcd exited (signal: killed)")
+	kit.Must(t, env.Stop())
 }

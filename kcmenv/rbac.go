@@ -20,6 +20,9 @@ import (
 //
 // If a manifest is malformed, or if none of them binds a role to the account, nothing is
 // applied. With no manifests, the account has whatever roles the test has bound to it.
+//
+// The config keeps working after Reset, unless the account has been deleted. A later call for the
+// same account replaces what the earlier one applied.
 func (e *Environment) ServiceAccountConfig(ctx context.Context, account types.NamespacedName, manifests ...string) (*rest.Config, error) {
 	c, err := e.running()
 	if err != nil {

@@ -112,10 +112,9 @@ func TestFaultyManifestsApplyNothing(t *testing.T) {
 }
 
 func TestOwnerReferencesPermissionEnforcement(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
-	env.ControlPlane.GetAPIServer().Configure().Append("enable-admission-plugins", "OwnerReferencesPermissionEnforcement")
-	c := start(t, env)
+	env, c := resettable.take(t)
+	before, err := env.Denials()
+	kit.Must(t, err)
 	owner := c.Add(&rbacv1.Role{ObjectMeta: kit.Meta("default", "owner")})
 	child := kit.ConfigMap("default", "child")
 	child.OwnerReferences = []metav1.OwnerReference{c.Reference(owner)}
@@ -126,7 +125,7 @@ func TestOwnerReferencesPermissionEnforcement(t *testing.T) {
 	kit.NewClient(t, operator(t, env, "default", grant(t, "role", children, finalizers))).Add(child)
 	c.Remove(owner, foreground)
 	c.AwaitGone(child, owner)
-	if denials, err := env.Denials(); err != nil || len(denials) > 0 {
-		t.Errorf("got %v and %v, want no denials: neither admission's nor the control plane's count", denials, err)
+	if denials, err := env.Denials(); err != nil || len(denials) > len(before) {
+		t.Errorf("got %v and %v, want no new denials: neither admission's nor the control plane's count", denials, err)
 	}
 }

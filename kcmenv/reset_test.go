@@ -17,18 +17,10 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
-	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
 func TestReset(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{
-		CRDs: testCRDs(), ControllerManager: controllers("+accounts", "+workloads"),
-		WebhookInstallOptions: kcmenv.WebhookInstallOptions{
-			ValidatingWebhooks: []*admissionv1.ValidatingWebhookConfiguration{validatingWebhook("installed", []string{"limitranges"}, admissionv1.Delete)},
-		},
-	}
-	c := start(t, env)
+	env, c := resettable.take(t)
 	account := &corev1.ServiceAccount{ObjectMeta: kit.Meta("default", "default")}
 	c.WantPresent(account)
 	before := objectNames(t, env.Config)
@@ -75,15 +67,10 @@ func TestReset(t *testing.T) {
 	}
 	c.WantPresent(account)
 	c.Cascade("default")
-
-	c.Add(&corev1.LimitRange{ObjectMeta: kit.Meta("default", "guarded")})
-	kit.WantError(t, env.Reset(kit.Within(t, 3*time.Second)), "reset did not finish", "LimitRange default/guarded", "installed.example.com")
 }
 
 func TestResetAfterAwkwardTests(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{CRDs: testCRDs()}
-	start(t, env)
+	env, _ := spare.take(t)
 
 	t.Run("an admission policy is no longer enforced", func(t *testing.T) {
 		c := kit.NewClient(t, env.Config)

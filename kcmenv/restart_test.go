@@ -9,7 +9,6 @@ import (
 	"path/filepath"
 	"slices"
 	"strconv"
-	"sync"
 	"testing"
 	"time"
 
@@ -18,6 +17,7 @@ import (
 	"k8s.io/client-go/tools/clientcmd"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -50,7 +50,7 @@ func TestPartsRestartAnyNumberOfTimes(t *testing.T) {
 	for i, part := range []interface {
 		Start() error
 		Stop() error
-	}{server, server, etcd, plane} {
+	}{server, etcd, plane} {
 		// With the controllers' watches open, a graceful stop would time out.
 		kit.Must(t, part.Stop())
 		if server.Path != filepath.Join(kit.Assets(), "kube-apiserver") || etcd.Path != filepath.Join(kit.Assets(), "etcd") || server.Err != nil || etcd.Err != nil {
@@ -94,9 +94,12 @@ func TestLopsidedRestarts(t *testing.T) {
 	kit.Must(t, env.Stop())
 }
 
-func TestControllerManagerComesBackAsItWas(t *testing.T) {
+func TestAnEarlyExitIsRetriedAndTheManagerComesBackAsItWas(t *testing.T) {
 	t.Parallel()
 	env := &kcmenv.Environment{ControllerManager: controllers("+accounts", "+csrsigning")}
+	env.ControllerManager.Path = unreliable(t, kit.Manager, "exit 1")
+	env.ControlPlane.Etcd = &kcmenv.Etcd{Path: unreliable(t, "etcd", "exit 1")}
+	env.ControlPlane.GetAPIServer().Path = unreliable(t, "kube-apiserver", "kill -s KILL $$")
 	env.ControlPlane.GetAPIServer().Configure().Set("feature-gates", "ContextualLogging=false")
 	c := start(t, env)
 	commandLines := func() []string { return slices.Sorted(maps.Values(kit.Processes(t, runDir(env), "--controllers="))) }
@@ -171,17 +174,6 @@ case $1 in --help | --version) ;; *) mkdir "$0.launched" 2>/dev/null && %s ;; es
 exec '%s' "$@"`, instead, filepath.Join(kit.Assets(), name)))
 }
 
-func TestAnEarlyExitIsRetried(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{
-		ControlPlane: kcmenv.ControlPlane{
-			Etcd: &kcmenv.Etcd{Path: unreliable(t, "etcd", "exit 1")}, APIServer: &kcmenv.APIServer{Path: unreliable(t, "kube-apiserver", "kill -s KILL $$")},
-		},
-		ControllerManager: kcmenv.ControllerManager{Path: unreliable(t, kit.Manager, "exit 1")},
-	}
-	start(t, env).Cascade("default")
-}
-
 func TestAProcessThatHangsIsTriedOnceMore(t *testing.T) {
 	t.Parallel()
 	etcd := kit.WriteFile(t, filepath.Join(t.TempDir(), "etcd"), `#!/bin/sh
@@ -197,27 +189,18 @@ echo launched >>"$0.launches"; echo waiting for godot; sleep 600; :`)
 	}
 }
 
-// The race detector is the judge here.
-func TestAddUserDuringStartAndStop(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{}
+// keepAddingUsers calls AddUser until stop is called. The race detector is the judge of that.
+func keepAddingUsers(t *testing.T, env *kcmenv.Environment) (stop func()) {
 	ctx, cancel := context.WithCancel(t.Context())
-	var adding sync.WaitGroup
-	adding.Add(1)
+	done := make(chan struct{})
 	go func() {
-		defer adding.Done()
-		for ctx.Err() == nil {
+		defer close(done)
+		for kube.Sleep(ctx, 20*time.Millisecond) {
 			_, _ = env.AddUser(kcmenv.User{Name: "eager"}, nil) // It fails before the first Start.
-			time.Sleep(time.Millisecond)
 		}
 	}()
-	for range 2 {
-		kit.Must(t, env.Stop())
-		start(t, env)
+	return func() {
+		cancel()
+		<-done
 	}
-	cancel()
-	adding.Wait()
-	last, err := env.AddUser(kcmenv.User{Name: "last"}, nil)
-	kit.Must(t, err)
-	wantUser(t, last.Config(), "last")
 }

@@ -56,9 +56,7 @@ func removeNamespace(c kit.Client, name string) {
 }
 
 func TestSweepsAndResetsReadOnlyWhatWasWritten(t *testing.T) {
-	t.Parallel()
-	env := sweepOnly()
-	start(t, env)
+	env, _ := unswept.take(t)
 	widgetReads := func() float64 {
 		return metric(t, env.Config, "apiserver_request_total", `verb="LIST"`, `resource="widgets"`) +
 			metric(t, env.Config, "apiserver_request_total", `verb="GET"`, `resource="widgets"`)
@@ -216,19 +214,6 @@ func serveAggregated(t *testing.T, c kit.Client, ns string) (remains *atomic.Boo
 	return remains
 }
 
-func TestASweepFindsWhatAnEarlierRunStored(t *testing.T) {
-	t.Parallel()
-	env := sweepOnly()
-	env.ControlPlane.Etcd = &kcmenv.Etcd{DataDir: t.TempDir()}
-	c := start(t, env)
-	c.Add(kit.Namespace("old"))
-	stored := c.Add(kit.Custom("Widget", "old", "stored"))
-	kit.Must(t, env.Stop())
-	c = start(t, env)
-	removeNamespace(c, "old")
-	c.WantGone(stored)
-}
-
 func TestASweepFindsAKindThatDiscoveryDoesNotListYet(t *testing.T) {
 	t.Parallel()
 	env := sweepOnly()
@@ -247,4 +232,23 @@ func TestASweepFindsAKindThatDiscoveryDoesNotListYet(t *testing.T) {
 		}
 		return client.IgnoreNotFound(err)
 	})
+}
+
+func TestWhatAnEarlierRunStoredIsKnown(t *testing.T) {
+	t.Parallel()
+	env := sweepOnly()
+	env.Nodes, env.ControlPlane.Etcd = 1, &kcmenv.Etcd{DataDir: t.TempDir()}
+	c := start(t, env)
+	c.Add(kit.Namespace("old"))
+	stored, oldPod := c.Add(kit.Custom("Widget", "old", "stored")), c.Add(kit.Pod("default", "old"))
+	kit.Must(t, errors.Join(env.WaitForReady(t.Context(), oldPod), env.Stop()))
+
+	c = start(t, env)
+	removeNamespace(c, "old")
+	c.WantGone(stored)
+	newPod := c.Add(kit.Pod("default", "new"))
+	kit.Must(t, env.WaitForReady(t.Context(), newPod, oldPod))
+	if ip := current(t, c, newPod).Status.PodIP; ip == current(t, c, oldPod).Status.PodIP {
+		t.Errorf("both pods have %s", ip)
+	}
 }

@@ -171,17 +171,20 @@ func TestStartWithAWebhookThatHangs(t *testing.T) {
 }
 
 func TestNamespaceWaitsForASlowWebhook(t *testing.T) {
-	t.Parallel()
-	env := &kcmenv.Environment{ControllerManager: controllers("+accounts")}
-	hook := validatingWebhook("slow", []string{"serviceaccounts"}, admissionv1.Create)
-	env.WebhookInstallOptions.ValidatingWebhooks = append(env.WebhookInstallOptions.ValidatingWebhooks, hook)
-	c := start(t, env)
-	serveWebhooks(t, env.WebhookInstallOptions, &admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, request admission.Request) admission.Response {
-		// The controller has one worker, and retries the system's namespaces first.
-		if strings.HasPrefix(request.Namespace, "test") {
-			time.Sleep(3 * time.Second) // Longer than Start would wait for an answer.
+	env, c := resettable.take(t)
+	server := httptest.NewTLSServer(&admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, request admission.Request) admission.Response {
+		if request.Name == "canary" {
+			return admission.Denied("canary")
 		}
+		time.Sleep(3 * time.Second) // Longer than Start would wait for an answer.
 		return admission.Allowed("")
 	})})
+	defer server.Close()
+	hook := validatingWebhook("slow", []string{"serviceaccounts"}, admissionv1.Create)
+	hook.Webhooks[0].ClientConfig = admissionv1.WebhookClientConfig{URL: &server.URL, CABundle: certificateOf(server)}
+	c.Add(hook)
+	kit.Eventually(t, func() error {
+		return kit.Lacks(fmt.Sprint(c.Create(t.Context(), &corev1.ServiceAccount{ObjectMeta: kit.Meta("default", "canary")}, client.DryRunAll)), "denied")
+	})
 	c.WantPresent(&corev1.ServiceAccount{ObjectMeta: kit.Meta(kcmtest.Namespace(t, env), "default")})
 }

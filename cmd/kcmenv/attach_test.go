@@ -94,14 +94,15 @@ func withWebhooks(name string) *kcmenv.Environment {
 
 func TestAttaching(t *testing.T) {
 	t.Parallel()
-	host := up(t, "--nodes", "2", "--crds", crdFile(t, "Widget"))
+	host := up(t, "--nodes", "2", "--fast-namespace-deletion", "--crds", crdFile(t, "Widget"))
 	for name, test := range map[string]func(*testing.T, upped){
 		"namespaces": attachedNamespaces, "reports": attachedReports, "denials": attachedDenials, "pausing": attachedPausing,
-		"steering": attachedSteering, "reset": attachedReset, "webhooks": attachedWebhooks, "warnings": attachedWarnings,
-		"killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
+		"steering": attachedSteering, "reset": attachedReset, "kept workloads": attachedAfterWorkloads, "webhooks": attachedWebhooks,
+		"other settings": attachedWithOtherSettings, "stopped suite": attachedAndStopped, "killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, host) })
 	}
+	t.Run("gaps in the audit log", func(t *testing.T) { attachedAcrossGaps(t, host) })
 
 	env := withWebhooks("outlived")
 	_, logged := attachTo(t, host.config, env)
@@ -209,50 +210,6 @@ func attachedSteering(t *testing.T, host upped) {
 	kit.WantError(t, env.SetNodeReady(t.Context(), "node-3", true), "no such node")
 }
 
-func attachedReset(t *testing.T, host upped) {
-	c := kit.NewClient(t, host.config)
-	before := c.Add(kit.ConfigMap("default", "before"))
-	env := &kcmenv.Environment{CRDs: []*apiextensionsv1.CustomResourceDefinition{kit.CRD("Gizmo")}}
-	attachTo(t, host.config, env)
-	ns := c.Add(kit.Namespace("after"))
-	after := c.Add(kit.Held(kit.Custom("Gizmo", "after", "held")))
-	kit.Must(t, env.Reset(t.Context()))
-	c.WantGone(ns, after)
-	c.WantPresent(before, env.CRDs[0])
-
-	// From the shell, it goes back to before this suite.
-	kit.Must(t, env.Stop())
-	widget := c.Add(kit.Custom("Widget", "default", "unreadable"))
-	c.Merge(kit.CRD("Widget"), `{"spec": {"conversion": {"strategy": "Webhook", "webhook": {"conversionReviewVersions": ["v1"], "clientConfig": {"url": "https://127.0.0.1:1"}}},
-		"versions": [{"name": "v1", "served": true, "storage": true, "schema": {"openAPIV3Schema": {"type": "object"}}},
-			{"name": "v2", "served": true, "storage": false, "schema": {"openAPIV3Schema": {"type": "object"}}}]}}`)
-	shell(t, host.kubeconfig, "reset").succeeds()
-	c.WantGone(before, env.CRDs[0], widget)
-	c.WantPresent(&corev1.Node{ObjectMeta: kit.Meta("", "node-2")})
-	c.Remove(kit.CRD("Widget"))
-	c.AwaitGone(kit.CRD("Widget"))
-	shell(t, host.kubeconfig, "reset").succeeds()
-	c.WantPresent(kit.CRD("Widget"))
-}
-
-func attachedAndKilled(t *testing.T, host upped) {
-	suite := kcmenvCall(t, []string{"KUBECONFIG=" + host.kubeconfig, "USE_EXISTING_CLUSTER=true", "TMPDIR=" + host.tmp}, asLauncher, attacher).begin()
-	suite.stdout.AwaitLine(t, "attached")
-	c, hook := kit.NewClient(t, host.config), &admissionv1.MutatingWebhookConfiguration{ObjectMeta: kit.Meta("", "of-a-killed-suite")}
-	c.WantPresent(hook)
-	kit.Must(t, suite.Process.Kill())
-	suite.status()
-	c.AwaitGone(hook)
-	c.Cascade("default")
-}
-
-func attachedToSuspended(t *testing.T, host upped) {
-	kit.Must(t, host.Process.Signal(syscall.SIGSTOP))
-	defer func() { kit.Must(t, host.Process.Signal(syscall.SIGCONT)) }()
-	_, logged := attachTo(t, host.config, &kcmenv.Environment{})
-	kit.WantText(t, logged.String(), "kcmenv: the cluster is treated as one that kcmenv did not start", "suspended")
-}
-
 func attachedWebhooks(t *testing.T, host upped) {
 	first, second := withWebhooks("shared-name"), withWebhooks("shared-name")
 	first.CRDs, first.WebhookInstallOptions.IgnoreSchemeConvertible = []*apiextensionsv1.CustomResourceDefinition{kit.CRD("Converted", "v1", "v2")}, true
@@ -273,17 +230,4 @@ func attachedWebhooks(t *testing.T, host upped) {
 	c.WantPresent(validating, mutating)
 	kit.Must(t, second.Stop())
 	c.WantGone(validating, mutating)
-}
-
-func attachedWarnings(t *testing.T, host upped) {
-	_, logged := attachTo(t, host.config, &kcmenv.Environment{Nodes: 2, ControllerManager: kcmenv.ControllerManager{Controllers: []string{"+job"}}})
-	if warnings := logged.Lines("kcmenv: "); len(warnings) > 0 {
-		t.Errorf("the cluster has all that was asked for, and yet: %q", warnings)
-	}
-	env := &kcmenv.Environment{Nodes: 3, FastNamespaceDeletion: true, FinishPodDeletion: true}
-	env.ControllerManager.Controllers = []string{"+resourcequota", "+job", "-gc"}
-	env.ControllerManager.Configure().Set("v", "4")
-	_, logged = attachTo(t, host.config, env)
-	kit.WantText(t, strings.Join(logged.Lines("kcmenv: "), "\n"), `"kcmenv up --nodes 3"`, `"kcmenv up --controllers +resourcequota"`, `"kcmenv up --controllers=-gc"`,
-		`"kcmenv up --fast-namespace-deletion"`, `"kcmenv up --finish-pod-deletion"`, "flags do nothing")
 }

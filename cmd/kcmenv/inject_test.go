@@ -14,6 +14,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/kubernetes"
 	"k8s.io/utils/ptr"
 
@@ -78,6 +79,28 @@ func TestInject(t *testing.T) {
 		t.Errorf("exported %q, want the logs of two clusters", logs)
 	}
 	kit.Must(t, kit.Leftovers(t, tmp))
+}
+
+func TestAnEarlyFastDeletionTakesThePodsFirst(t *testing.T) {
+	t.Parallel()
+	// The controllers never start, so every deletion is an early one.
+	manager := kit.WriteFile(t, filepath.Join(t.TempDir(), kit.Manager),
+		fmt.Sprintf("#!/bin/sh\ncase $* in *--controllers*) exec sleep 600 ;; esac\nexec '%s' \"$@\"", filepath.Join(kit.Assets(), kit.Manager)))
+	c := injectScript(t, []string{"TMPDIR=" + t.TempDir(), "TEST_ASSET_KUBE_CONTROLLER_MANAGER=" + manager}, `$launch early`, "--fast-namespace-deletion").begin()
+	early := c.awaitLauncher("early")
+	shop, later := early.Add(kit.Namespace("shop")), early.Add(kit.Namespace("later"))
+	pod, settings := early.Add(kit.Held(kit.Pod("shop", "web"))), early.Add(kit.ConfigMap("shop", "settings"))
+	early.Remove(shop)
+	early.AwaitTerminating(pod)
+	early.Remove(later)
+	early.AwaitGone(later)
+	if podsFirst := version.MustParse(kit.RealVersion(t)).Minor() >= 33; podsFirst && !early.Exists(settings) {
+		t.Error("the ConfigMap went before the pod")
+	}
+	early.Release(pod)
+	early.AwaitGone(shop)
+	early.signal(syscall.SIGUSR1)
+	c.succeeds()
 }
 
 func wantNoGoNames(t *testing.T, text string) {

@@ -33,7 +33,7 @@ func launch(name string, flags []string) error {
 	// Without a logger, controller-runtime prints a stack trace once a start has taken 30 s.
 	logf.SetLogger(logr.Discard())
 	if name == attacher {
-		return attachAndStay(told)
+		return attachAndStay(told, flags[0])
 	}
 	env := &envtest.Environment{}
 	for _, flag := range flags {
@@ -48,14 +48,16 @@ func launch(name string, flags []string) error {
 	return env.Stop()
 }
 
-// attacher, as a launcher's name, makes it a suite that attaches with webhooks, pauses the collector, and waits to be killed.
+// attacher, as a launcher's name, makes it a suite that attaches, leaves traces, and waits to be killed.
+// The next argument is the path of its grants.
 const attacher = "attacher"
 
-func attachAndStay(told context.Context) error {
-	env := withWebhooks("of-a-killed-suite")
+func attachAndStay(told context.Context, grants string) error {
+	env := withWebhooks("of-a-guest")
 	if _, err := env.Start(); err != nil {
 		return err
-	} else if err := env.ControllerManager.PauseGC(); err != nil {
+	}
+	if err := leaveTraces(told, env, grants); err != nil {
 		return err
 	}
 	fmt.Println("attached")

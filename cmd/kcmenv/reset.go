@@ -7,17 +7,19 @@ import (
 )
 
 func resetCommand() *cobra.Command {
-	return &cobra.Command{
+	var target visitFlags
+	cmd := &cobra.Command{
 		Use:   "reset",
 		Short: "Take a cluster of kcmenv's back to how it started",
 		Long: `Remove everything that has been created on the cluster of KUBECONFIG since "kcmenv up"
-started it, strip finalizers where that is needed, and restore the CRDs of --crds. A
-cluster that the kcmenv command did not start for this user is refused.`,
-		Example: `  KUBECONFIG=dev.kubeconfig kcmenv reset`,
-		Args:    cobra.NoArgs,
+started it, strip finalizers where that is needed, and restore what has been changed or
+deleted. A cluster that the kcmenv command did not start for this user is refused.`,
+		Example: `  kcmenv reset --kubeconfig dev.kubeconfig
+  kcmenv reset --context east`,
+		Args: cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			return visit(cmd, func(v visited) error {
-				if v.Foreign() {
+			return target.visit(cmd, func(v visited) error {
+				if v.Features().Foreign {
 					return fmt.Errorf("refusing to reset the cluster at %s, which the kcmenv command did not start for this user; "+
 						"set KUBECONFIG to the file of a running \"kcmenv up\"", v.server)
 				}
@@ -29,4 +31,6 @@ cluster that the kcmenv command did not start for this user is refused.`,
 			})
 		},
 	}
+	target.register(cmd)
+	return cmd
 }

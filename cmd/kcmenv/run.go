@@ -9,7 +9,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
@@ -17,7 +16,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
-	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
@@ -71,14 +69,9 @@ func whatIsStuck(ctx context.Context, c clusters) (text string) {
 			continue
 		}
 		// A cluster that cannot be read has died, which its Stop reports.
-		found, _ := running.Survey(ctx, explain.Scope{Unready: true, Brief: true})
-		lines := report.Lines([]report.Section{
-			{Title: "What is stuck", Entries: found.Stuck, Whole: true},
-			{Title: "What is not ready", Entries: found.Unready},
-			{Title: "What is still being deleted", Entries: found.Waiting},
-		})
-		if len(lines) > 0 {
-			text += fmt.Sprintf("kcmenv: how the command left cluster %s\n%s\n", name, strings.Join(lines, "\n"))
+		found, _ := running.Reports().Survey(ctx, report.Scope{Unready: true, Brief: true})
+		if sections := found.Format(report.Short); sections != "" {
+			text += fmt.Sprintf("kcmenv: how the command left cluster %s\n%s\n", name, sections)
 		}
 	}
 	return text

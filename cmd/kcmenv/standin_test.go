@@ -23,14 +23,10 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-// realRelease publishes scripts that run the real binaries, which are too large to copy for each test.
+// realRelease publishes a release that runs.
 func realRelease(t *testing.T) (mirror *kit.Mirror, store string, env []string) {
 	mirror, store, env = mirrored(t)
-	files := kit.Files{}
-	for _, name := range []string{"etcd", "kube-apiserver", "kubectl", kit.Manager} {
-		files[name] = []byte("#!/bin/sh\nexec '" + filepath.Join(kit.Assets(), name) + "' \"$@\"\n")
-	}
-	mirror.Publish(t, kit.RealVersion(t), files)
+	mirror.Publish(t, kit.RealVersion(t), kit.Wrappers("etcd", "kube-apiserver", "kubectl", kit.Manager))
 	return mirror, store, env
 }
 

@@ -5,6 +5,7 @@ package main
 import (
 	"bytes"
 	"fmt"
+	"maps"
 	"net/http"
 	"os"
 	"os/exec"
@@ -229,8 +230,9 @@ func TestUseWithNoVersionAndNoNetwork(t *testing.T) {
 func TestEightProcessesOnAnEmptyStoreWithOneKilled(t *testing.T) {
 	t.Parallel()
 	mirror, store, env := mirrored(t)
-	version := kit.RealVersion(t)
-	mirror.PublishIndexed(t, version, kit.RealFiles(t, "etcd", "kube-apiserver", "kubectl", kit.Manager))
+	version, files := kit.RealVersion(t), kit.Wrappers("kube-apiserver", "kubectl", kit.Manager)
+	maps.Copy(files, kit.RealFiles(t, "etcd"))
+	mirror.PublishIndexed(t, version, files)
 	halfway := make(chan struct{})
 	mirror.Break(".tar.gz", func(w http.ResponseWriter, r *http.Request, content []byte, n int) bool {
 		if n == 1 {

@@ -10,12 +10,13 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/kcmenv/envtest-kcm/internal/cure"
-	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 func whyCommand() *cobra.Command {
 	var namespace string
+	var target visitFlags
 	cmd := &cobra.Command{
 		Use:   "why [KIND/NAME] [-n NAMESPACE]",
 		Short: "Explain why objects are terminating or not ready",
@@ -33,7 +34,7 @@ makes dry runs, but on a cluster that kcmenv did not start, only on a named obje
 			if len(args) > 0 && (kind == "" || name == "" || strings.Contains(name, "/")) {
 				return fmt.Errorf("%q is not KIND/NAME; give one such as pod/db-0, and its namespace with -n", strings.Join(args, " "))
 			}
-			return visit(cmd, func(v visited) error {
+			return target.visit(cmd, func(v visited) error {
 				ctx, cancel := context.WithTimeout(cmd.Context(), kube.DefaultTimeout)
 				defer cancel()
 				if len(args) == 0 {
@@ -48,22 +49,15 @@ makes dry runs, but on a cluster that kcmenv did not start, only on a named obje
 		},
 	}
 	cmd.Flags().StringVarP(&namespace, "namespace", "n", "", "the `NAMESPACE` (default: the context's for an object, and otherwise all)")
+	target.register(cmd)
 	return cmd
 }
 
 func survey(ctx context.Context, v visited, namespace string, out io.Writer) error {
-	found, err := v.Survey(ctx, explain.Scope{Namespace: namespace, Unready: true})
+	found, err := v.Reports().Survey(ctx, report.Scope{Namespace: namespace, Unready: true})
 	if err != nil {
 		return err
 	}
-	text := section("What is stuck", found.Stuck) + section("What is not ready", found.Unready)
-	_, err = fmt.Fprint(out, cmp.Or(cure.ForShell(text), "Nothing is terminating or unready.\n"))
+	_, err = fmt.Fprintln(out, cmp.Or(cure.ForShell(found.Format(report.Whole)), "Nothing is terminating or unready."))
 	return err
-}
-
-func section(title string, lines []string) string {
-	if len(lines) == 0 {
-		return ""
-	}
-	return title + ":\n  " + strings.Join(lines, "\n  ") + "\n"
 }

@@ -15,6 +15,8 @@ import (
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/client-go/tools/clientcmd"
+	clientcmdapi "k8s.io/client-go/tools/clientcmd/api"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
@@ -87,6 +89,7 @@ func TestWhy(t *testing.T) {
 	kit.WantText(t, why("deployments.v1.apps/web"), "is not ready", "0 of 2", "KCM_NODES")
 	kit.WantText(t, why("configmaps/canary"), "is not being deleted")
 	kit.WantText(t, why("svc/kubernetes"), "is ready")
+	whyWithFlags(t, host)
 	shell(t, host.kubeconfig, "why pod/db-0").fails(`no Pod "db-0" in namespace "default"`, "-n")
 	shell(t, host.kubeconfig, "why gizmo/x").fails(`serves no kind "gizmo"`)
 	shell(t, host.kubeconfig, "why -n nowhere").fails(`no namespace "nowhere"`)
@@ -105,6 +108,23 @@ func TestWhy(t *testing.T) {
 
 	t.Run("on a cluster of the library's", func(t *testing.T) { whyElsewhere(t, sockets[0]) })
 	c.WantPresent(held)
+}
+
+// whyWithFlags names a kubeconfig whose current context leads nowhere.
+func whyWithFlags(t *testing.T, host upped) {
+	kubeconfig, err := clientcmd.LoadFromFile(host.kubeconfig)
+	kit.Must(t, err)
+	kubeconfig.Contexts["wanted"] = kubeconfig.Contexts[kubeconfig.CurrentContext].DeepCopy()
+	kubeconfig.Contexts["wanted"].Namespace = "shop"
+	kubeconfig.Clusters["dead"] = &clientcmdapi.Cluster{Server: "https://127.0.0.1:1"}
+	kubeconfig.Contexts[kubeconfig.CurrentContext].Cluster = "dead"
+	path := filepath.Join(t.TempDir(), "kubeconfig")
+	kit.Must(t, clientcmd.WriteToFile(*kubeconfig, path))
+
+	kit.WantText(t, kcmenvCall(t, nil, "why", "pod/db-0", "--kubeconfig", path, "--context", "wanted").succeeds(), `pod "shop/db-0" is still terminating`)
+	kcmenvCall(t, nil, "reset", "--kubeconfig", path).fails("127.0.0.1:1")
+	shell(t, path, "reset --context absent").fails(`context "absent" does not exist`)
+	shell(t, host.kubeconfig, "why --kubeconfig no-such-file").fails("no-such-file")
 }
 
 // whyElsewhere gives a cluster's port the socket of a host that has another cluster.

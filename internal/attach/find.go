@@ -17,24 +17,24 @@ import (
 
 // Find connects to the host of the cluster that config points to, and returns nil if the
 // cluster has no host. client must authenticate as config's user. Errors that the host
-// reports later go to logger. The caller must close the Guest.
+// reports later go to logger. The caller must have the Guest leave.
 //
 // A host with the same port is only a candidate. To be accepted, it must report the same
 // UID for the default namespace as client sees, and the server at config's address must
 // present the certificate that the host expects and accept the host's credentials.
 func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger *logging.Logger) *Guest {
 	for _, path := range process.FindSockets(Port(config)) {
-		g := newGuest(path)
+		g := newGuest(path, logger)
 		err := g.prove(ctx, config, client)
 		if err == nil {
-			err = g.openSession(logger)
+			err = g.openSession()
 		}
 		if err == nil {
 			return g
 		} else if errors.Is(err, errOtherRelease) || errors.Is(err, errSilent) || errors.Is(err, errStarting) {
 			logger.Warn(err, "the cluster is treated as one that kcmenv did not start")
 		}
-		g.Close()
+		g.disconnect()
 	}
 	return nil
 }
@@ -46,8 +46,11 @@ var (
 )
 
 func (g *Guest) prove(ctx context.Context, config *rest.Config, client *kube.Client) (err error) {
-	err = kube.Poll(ctx, func() (_ bool, err error) {
-		g.Description, err = describe.callQuickly(g, nothing{})
+	err = kube.Poll(ctx, func() (bool, error) {
+		description, err := call(ctx, g, describe, nothing{})
+		if err == nil {
+			g.Description = description
+		}
 		return !g.Starting, err
 	})
 	if g.Starting {

@@ -4,64 +4,57 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
-	"maps"
+	"io"
 	"net/http"
-	"slices"
+	"os"
 	"sync"
+	"sync/atomic"
 	"time"
 
-	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/process"
-	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
-const errorPoll = 100 * time.Millisecond
+// heartbeat is how often a host writes to each session.
+const heartbeat = 100 * time.Millisecond
 
-// A Collector pauses and resumes the garbage collector, whether this process or a host runs it.
-type Collector interface {
-	PauseCollector() error
-	ResumeCollector(context.Context) error
+var errLeft = errors.New("the environment has been stopped")
+
+// A Suite is the Backend of one guest. Leave undoes what it has done.
+type Suite interface {
+	backend.Backend
+	Leave(context.Context) error
 }
 
-// Nodes controls the simulated nodes, whether this process or a host simulates them.
-type Nodes interface {
-	SetPodState(ctx context.Context, target kube.Object, state kubelet.State) error
-	SetNodeReady(ctx context.Context, name string, ready bool) error
-}
-
-// A Host holds the operations that the process which runs a cluster offers to its guests.
+// A Host is the process that runs a cluster, as its guests need it.
 type Host struct {
 	// A guest makes no other call until Describe says that the cluster has started.
-	Describe  func(context.Context) (Description, error)
-	Status    func(controller string) controllers.Status
-	Collector Collector
-	Nodes     func() (Nodes, error)
-	Finisher  func() *sweep.Sweeper
-	// Reset returns the cluster to its state at the start. It is used for a guest that has
-	// not taken a baseline of its own.
-	Reset  func(context.Context) error
+	Describe func(context.Context) (Description, error)
+	Admit    func() Suite
+	// Own returns the host's own Backend, for the calls that a guest may still make after it has left.
+	Own    func() backend.Backend
 	Logger *logging.Logger
-}
-
-// A session is what a host remembers of one guest.
-type session struct {
-	pausing    bool
-	baseline   *sweep.Baseline
-	namespaces []string
-	webhooks   sweep.Webhooks
 }
 
 type server struct {
 	Host
+	mux *http.ServeMux
+	// stopped is set once the cluster is going, and with it whatever guests have left.
+	stopped atomic.Bool
 
-	// mu guards sessions. It is also held while a guest pauses the garbage collector, so
-	// that another guest that disconnects at the same moment cannot undo the pause.
 	mu       sync.Mutex
 	sessions map[string]*session
+}
+
+// A session is one guest's stay.
+type session struct {
+	Suite
+	// calls counts the calls in progress. They must end before the guest leaves, or they could
+	// have an effect afterwards.
+	calls sync.WaitGroup
 }
 
 // Serve accepts guests until stop is called. port is the API server's port, by which guests
@@ -71,39 +64,72 @@ func (h Host) Serve(guard *process.Guard, port string) (stop func() error, _ err
 	if err != nil {
 		return nil, err
 	}
-	s, mux := &server{Host: h, sessions: map[string]*session{}}, http.NewServeMux()
-	mux.HandleFunc(sessionPath, s.holdSession)
-	describe.handle(mux, s.describe)
-	askStatus.handle(mux, s.status)
-	pause.handle(mux, s.pause)
-	resume.handle(mux, s.resume)
-	sweepNamespace.handle(mux, s.sweep)
-	takeBaseline.handle(mux, s.takeBaseline)
-	reset.handle(mux, s.reset)
-	setPodState.handle(mux, s.setPodState)
-	setNodeReady.handle(mux, s.setNodeReady)
-	leaveWebhooks.handle(mux, s.leaveWebhooks)
-	claimNamespace.handle(mux, s.claimNamespace)
-	otherNamespaces.handle(mux, s.otherNamespaces)
-	serving := &http.Server{Handler: mux}
+	s := &server{Host: h, mux: http.NewServeMux(), sessions: map[string]*session{}}
+	s.route()
+	serving := &http.Server{Handler: s.mux}
 	go serving.Serve(listener) //nolint:errcheck // It ends only when it is closed.
-	return serving.Close, nil
+	return func() error {
+		s.stopped.Store(true)
+		return serving.Close()
+	}, nil
 }
 
-func (m method[In, Out]) handle(mux *http.ServeMux, do func(context.Context, request[In]) (Out, error)) {
-	mux.HandleFunc(string(m), func(w http.ResponseWriter, r *http.Request) {
-		var in request[In]
+func (s *server) route() {
+	s.mux.HandleFunc(sessionPath, s.holdSession)
+	handle(s, describe, func(ctx context.Context, _ request[nothing]) (Description, error) {
+		description, err := s.Describe(ctx)
+		description.Protocol, description.PID = protocol, os.Getpid()
+		return description, err
+	})
+	handle(s, leave, func(ctx context.Context, r request[nothing]) (nothing, error) {
+		return nothing{}, s.endSession(ctx, r.Session)
+	})
+
+	// A test's namespace may be cleaned up after its environment has been stopped.
+	handle(s, askStatus, func(_ context.Context, r request[string]) (status, error) {
+		now := s.Own().Status(r.Argument)
+		if now.Cause == nil {
+			return status{State: now.State}, nil
+		}
+		return status{State: now.State, Cause: now.Cause.Error()}, nil
+	})
+	handle(s, sweepNamespace, func(ctx context.Context, r request[kube.Object]) (nothing, error) {
+		return nothing{}, s.Own().Sweep(ctx, r.Argument)
+	})
+
+	forward(s, pauseCollector, withoutArgument(Suite.PauseCollector))
+	forward(s, resumeCollector, withoutArgument(Suite.ResumeCollector))
+	forward(s, takeBaseline, withoutArgument(Suite.TakeBaseline))
+	forward(s, reset, withoutArgument(Suite.Reset))
+	forward(s, steer, Suite.Steer)
+	forward(s, grant, Suite.Grant)
+	forward(s, install, Suite.Install)
+	forward(s, claim, Suite.Claim)
+	handle(s, claimedByOthers, func(ctx context.Context, r request[nothing]) (namespaces []string, _ error) {
+		err := s.inSession(r.Session, func(suite Suite) error {
+			namespaces = suite.ClaimedByOthers(ctx)
+			return nil
+		})
+		return namespaces, err
+	})
+}
+
+func withoutArgument(do func(Suite, context.Context) error) func(Suite, context.Context, nothing) error {
+	return func(suite Suite, ctx context.Context, _ nothing) error { return do(suite, ctx) } //nolint:revive // A method's receiver comes first.
+}
+
+// forward serves a call by a method of the guest's Suite.
+func forward[In any](s *server, m method[In, nothing], do func(Suite, context.Context, In) error) {
+	handle(s, m, func(ctx context.Context, r request[In]) (nothing, error) {
+		return nothing{}, s.inSession(r.Session, func(suite Suite) error { return do(suite, ctx, r.Argument) })
+	})
+}
+
+func handle[In, Out any](s *server, m method[In, Out], do func(context.Context, request[In]) (Out, error)) {
+	s.mux.HandleFunc(string(m), func(w http.ResponseWriter, r *http.Request) {
 		var out response[Out]
-		err := json.NewDecoder(r.Body).Decode(&in)
-		ctx := r.Context()
-		if !in.Deadline.IsZero() {
-			var cancel context.CancelFunc
-			ctx, cancel = context.WithDeadline(ctx, in.Deadline)
-			defer cancel()
-		}
-		if err == nil {
-			out.Result, err = do(ctx, in)
-		}
+		var err error
+		out.Result, err = answer(r, do)
 		if late := (nodes.LateError{}); errors.As(err, &late) {
 			out.Late = late.Objects
 		}
@@ -114,150 +140,74 @@ func (m method[In, Out]) handle(mux *http.ServeMux, do func(context.Context, req
 	})
 }
 
+func answer[In, Out any](r *http.Request, do func(context.Context, request[In]) (Out, error)) (none Out, _ error) {
+	body, err := io.ReadAll(r.Body)
+	if err != nil {
+		return none, err
+	}
+	var in request[In]
+	if err := json.Unmarshal(body, &in); err != nil {
+		return none, err
+	}
+	ctx := r.Context()
+	if !in.Deadline.IsZero() {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithDeadline(ctx, in.Deadline)
+		defer cancel()
+	}
+	// This process may have been suspended until after the guest gave up.
+	if err := kube.Ended(ctx); err != nil {
+		return none, err
+	}
+	return do(ctx, in)
+}
+
+func (s *server) inSession(id string, do func(Suite) error) error {
+	s.mu.Lock()
+	own := s.sessions[id]
+	if own != nil {
+		own.calls.Add(1)
+		defer own.calls.Done()
+	}
+	s.mu.Unlock()
+	if own == nil {
+		return errLeft
+	}
+	return do(own.Suite)
+}
+
 // holdSession keeps a guest's session open, and streams the host's errors to the guest. The
 // session ends when the connection closes, which the kernel ensures however the guest dies.
 func (s *server) holdSession(w http.ResponseWriter, r *http.Request) {
 	id := r.URL.RawQuery
+	admitted := &session{Suite: s.Admit()}
 	s.mu.Lock()
-	s.sessions[id] = &session{}
+	s.sessions[id] = admitted
 	s.mu.Unlock()
-	defer s.endSession(r.Context(), id)
-	since, sent := time.Now(), 0
-	for http.NewResponseController(w).Flush() == nil && kube.Sleep(r.Context(), errorPoll) {
+
+	// The flush tells whether the guest is there, so the encoder's errors need not.
+	stream, since, sent := json.NewEncoder(w), time.Now(), 0
+	for http.NewResponseController(w).Flush() == nil && kube.Sleep(r.Context(), heartbeat) {
+		_ = stream.Encode("")
 		for _, err := range s.Logger.ErrorsSince(since)[sent:] {
-			_ = json.NewEncoder(w).Encode(err.Error()) // The flush tells whether the guest is there.
+			_ = stream.Encode(err.Error())
 			sent++
 		}
 	}
-}
-
-// endSession undoes a guest's pause and removes its webhooks. A guest that was killed has
-// had no chance to do so itself.
-func (s *server) endSession(ctx context.Context, id string) {
-	ended := s.forget(ctx, id)
-	if err := ended.webhooks.Remove(context.WithoutCancel(ctx), s.Finisher().Client); err != nil {
-		s.Logger.Error(err, "a suite that was attached has left a webhook that nobody serves")
+	if err := s.endSession(r.Context(), id); err != nil && !s.stopped.Load() {
+		s.Logger.Error(err, "a suite that was attached has left something behind")
 	}
 }
 
-// forget removes a session and returns it. If that guest had paused the garbage collector
-// and no remaining guest has, forget resumes it.
-func (s *server) forget(ctx context.Context, id string) *session {
+// endSession has a guest leave, unless it has already.
+func (s *server) endSession(ctx context.Context, id string) error {
 	s.mu.Lock()
-	defer s.mu.Unlock()
 	ended := s.sessions[id]
 	delete(s.sessions, id)
-	if ended.pausing && !slices.ContainsFunc(slices.Collect(maps.Values(s.sessions)), func(other *session) bool { return other.pausing }) {
-		noWait, cancel := context.WithCancel(ctx)
-		cancel()
-		_ = s.Collector.ResumeCollector(noWait) // Nobody is left to wait for it.
-	}
-	return ended
-}
-
-func (s *server) inSession(id string, do func(*session) error) (nothing, error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.sessions[id] == nil {
-		return nothing{}, errors.New("the environment has been stopped")
-	}
-	return nothing{}, do(s.sessions[id])
-}
-
-func (s *server) describe(ctx context.Context, _ request[nothing]) (Description, error) {
-	description, err := s.Describe(ctx)
-	description.Protocol = protocol
-	return description, err
-}
-
-func (s *server) status(_ context.Context, r request[string]) (status, error) {
-	now := s.Status(r.Argument)
-	if now.Cause == nil {
-		return status{State: now.State}, nil
-	}
-	return status{State: now.State, Cause: now.Cause.Error()}, nil
-}
-
-func (s *server) pause(_ context.Context, r request[nothing]) (nothing, error) {
-	return s.inSession(r.Session, func(own *session) error {
-		own.pausing = true
-		return s.Collector.PauseCollector()
-	})
-}
-
-func (s *server) resume(ctx context.Context, _ request[nothing]) (nothing, error) {
-	s.mu.Lock()
-	for _, each := range s.sessions {
-		each.pausing = false
-	}
 	s.mu.Unlock()
-	return nothing{}, s.Collector.ResumeCollector(ctx)
-}
-
-func (s *server) sweep(_ context.Context, r request[kube.Object]) (nothing, error) {
-	s.Finisher().Sweep(r.Argument)
-	return nothing{}, nil
-}
-
-func (s *server) takeBaseline(ctx context.Context, r request[nothing]) (nothing, error) {
-	baseline, err := sweep.TakeBaseline(ctx, s.Finisher().Client)
-	return s.inSession(r.Session, func(own *session) error {
-		own.baseline = &baseline
-		return err
-	})
-}
-
-func (s *server) reset(ctx context.Context, r request[nothing]) (nothing, error) {
-	var baseline *sweep.Baseline
-	_, err := s.inSession(r.Session, func(own *session) error {
-		baseline = own.baseline
+	if ended == nil || s.stopped.Load() {
 		return nil
-	})
-	if err != nil {
-		return nothing{}, err
-	} else if baseline == nil {
-		return nothing{}, s.Reset(ctx)
 	}
-	return nothing{}, s.Finisher().Reset(ctx, *baseline)
-}
-
-func (s *server) setPodState(ctx context.Context, r request[podState]) (nothing, error) {
-	simulated, err := s.Nodes()
-	if err == nil {
-		err = simulated.SetPodState(ctx, r.Argument.Target, r.Argument.State)
-	}
-	return nothing{}, err
-}
-
-func (s *server) setNodeReady(ctx context.Context, r request[nodeState]) (nothing, error) {
-	simulated, err := s.Nodes()
-	if err == nil {
-		err = simulated.SetNodeReady(ctx, r.Argument.Name, r.Argument.Ready)
-	}
-	return nothing{}, err
-}
-
-func (s *server) leaveWebhooks(_ context.Context, r request[sweep.Webhooks]) (nothing, error) {
-	return s.inSession(r.Session, func(own *session) error {
-		own.webhooks = r.Argument
-		return nil
-	})
-}
-
-func (s *server) claimNamespace(_ context.Context, r request[string]) (nothing, error) {
-	return s.inSession(r.Session, func(own *session) error {
-		own.namespaces = append(own.namespaces, r.Argument)
-		return nil
-	})
-}
-
-func (s *server) otherNamespaces(_ context.Context, r request[nothing]) (namespaces []string, _ error) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	for id, other := range s.sessions {
-		if id != r.Session {
-			namespaces = append(namespaces, other.namespaces...)
-		}
-	}
-	return namespaces, nil
+	ended.calls.Wait()
+	return ended.Leave(context.WithoutCancel(ctx)) // The guest may die meanwhile.
 }

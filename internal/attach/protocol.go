@@ -1,8 +1,8 @@
 // Package attach lets a test or a shell command use a cluster that another kcmenv process runs. The
 // process that runs the cluster is the host, and one that attaches to it is a guest.
 //
-// A guest reads the audit log and talks to the API server directly. For what only the host can do,
-// such as pausing the garbage collector, it sends JSON over HTTP on a private Unix socket.
+// A guest reads the audit log and talks to the API server directly. For the rest, the host serves
+// it a backend.Backend, as JSON over HTTP on a private Unix socket.
 package attach
 
 import (
@@ -13,9 +13,11 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/nodes"
+	"github.com/kcmenv/envtest-kcm/internal/rbac"
 	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
 
@@ -31,24 +33,19 @@ type Description struct {
 	Starting bool
 	// UID is the UID of the default namespace, which identifies the cluster.
 	UID types.UID
-	// Verb is the kcmenv subcommand that started the cluster, such as "up".
+	// Verb is the kcmenv subcommand that started the cluster, such as "up", and PID is its process.
 	Verb string
+	PID  int
 	// Kubeconfig is for the user that kcmenv makes its own requests as.
 	Kubeconfig []byte
 	// Collector is the identity of the garbage collector, and Manager that of the other
 	// controllers.
 	Collector, Manager kube.Identity
-	// Audit has the paths of the audit log. It is empty if whatever launched the API
-	// server set its own audit flags.
+	// Audit is empty if whatever launched the API server set its own audit flags.
 	Audit audit.Paths
 	// Logs are the paths of the processes' log files.
 	Logs []string
-	// Controllers lists the controllers that run. Available lists all that the binary has,
-	// and is empty if that is unknown.
-	Controllers, Available []string
-
-	Nodes                                               int
-	FastNamespaceDeletion, FinishPodDeletion, PodsFirst bool
+	Has  backend.Features
 }
 
 // A method is the URL path of a call. In and Out are the types of its argument and its result.
@@ -58,21 +55,23 @@ type nothing struct{}
 
 const (
 	// sessionPath is for the request that stays open for as long as the guest lives. The
-	// host streams its errors in the response.
+	// host streams its errors in the response, and an empty one as a sign of life.
 	sessionPath = "/session"
 
-	describe        method[nothing, Description]    = "/describe"
+	describe method[nothing, Description] = "/describe"
+	leave    method[nothing, nothing]     = "/leave"
+
 	askStatus       method[string, status]          = "/status"
-	pause           method[nothing, nothing]        = "/pause"
-	resume          method[nothing, nothing]        = "/resume"
+	pauseCollector  method[nothing, nothing]        = "/pause"
+	resumeCollector method[nothing, nothing]        = "/resume"
 	sweepNamespace  method[kube.Object, nothing]    = "/sweep"
+	steer           method[nodes.Wish, nothing]     = "/steer"
+	grant           method[rbac.Grant, nothing]     = "/grant"
+	install         method[sweep.Webhooks, nothing] = "/install"
 	takeBaseline    method[nothing, nothing]        = "/baseline"
 	reset           method[nothing, nothing]        = "/reset"
-	setPodState     method[podState, nothing]       = "/pod-state"
-	setNodeReady    method[nodeState, nothing]      = "/node-state"
-	leaveWebhooks   method[sweep.Webhooks, nothing] = "/webhooks"
-	claimNamespace  method[string, nothing]         = "/claim"
-	otherNamespaces method[nothing, []string]       = "/others"
+	claim           method[string, nothing]         = "/claim"
+	claimedByOthers method[nothing, []string]       = "/others"
 )
 
 type request[In any] struct {
@@ -93,16 +92,6 @@ type response[Out any] struct {
 type status struct {
 	State controllers.State
 	Cause string
-}
-
-type podState struct {
-	Target kube.Object
-	State  kubelet.State
-}
-
-type nodeState struct {
-	Name  string
-	Ready bool
 }
 
 // Port returns the port of config's API server. The host's socket is named after it.

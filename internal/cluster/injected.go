@@ -8,82 +8,110 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
-	"github.com/kcmenv/envtest-kcm/internal/sweep"
 )
+
+// An injectedStart has the steps for an API server that kcmenv runs for a launcher.
+type injectedStart struct {
+	localStart
+	// binary is the path of the real kube-apiserver, and args are the launcher's arguments for it.
+	binary   string
+	args     []string
+	launched *plane.Launched
+}
 
 // Prepare downloads the binaries that Inject would need, and checks the settings. server is
 // the path of the real kube-apiserver.
 func Prepare(ctx context.Context, cfg config.Config, server string) error {
-	c := newCluster(cfg, nil)
-	c.paths = map[string]string{binaries.APIServer: server}
-	return c.findBinaries(ctx)
+	s := &injectedStart{localStart: localStart{start: newStart(cfg)}, binary: server}
+	return s.findBinaries(ctx)
 }
 
 // Inject runs the kube-apiserver at the path server, with the arguments that a launcher
 // such as envtest gave to its stand-in, and runs the rest of a cluster beside it. It
 // returns when ctx ends or something fails. If ctx ends first, Inject calls lastLook before
 // it stops the cluster, so that the caller can inspect the final state.
+//
+// It cannot make the launcher wait, and the launcher proceeds as soon as the API server is healthy.
+// So it checks the binaries while the server starts, and has everything but the controllers
+// working before the server is healthy.
 func Inject(ctx context.Context, cfg config.Config, server string, args []string, lastLook func(*Cluster)) error {
-	c := newCluster(cfg, nil)
-	c.paths, c.baseline = map[string]string{binaries.APIServer: server}, sweep.LaunchersBaseline()
-	if err := c.makeGuard(ctx); err != nil {
-		return err
+	s := &injectedStart{localStart: localStart{start: newStart(cfg)}, binary: server, args: args}
+	if err := s.launch(ctx); err != nil {
+		return errors.Join(err, s.abandon())
 	}
-	c.serverVersion, _ = binaries.ServerVersion(ctx, server) // Launch gives a better error.
-	var err error
-	if c.audit, err = plane.OpenLaunchersAudit(c.guard, c.logger, args); err != nil {
-		return errors.Join(err, c.Stop())
-	}
-	c.onStop(c.audit.Log.Close)
-	c.observe(c.audit.Log)
-	launched, err := plane.Launch(c.planeOptions(), args)
-	if err != nil {
-		return errors.Join(err, c.Stop())
-	}
-	c.onStop(launched.Stop)
-	c.acceptGuests(launched.Port())
-
 	serving, cancel := context.WithCancel(ctx)
 	defer cancel()
 	go func() {
-		<-launched.Ended()
+		<-s.launched.Ended()
 		cancel()
 	}()
-	if err = c.serveLaunched(serving, launched, func() {
+	// An error that is only the interruption is dropped. If the server died, its clean-up reports that.
+	unlessInterrupted := func(err error) error {
+		if serving.Err() != nil {
+			return nil //nolint:nilerr // See above.
+		}
+		return err
+	}
+	if err := take(serving, s.findBinaries, s.awaitServing, s.connect, s.startParts); err != nil {
+		return errors.Join(unlessInterrupted(err), s.abandon())
+	}
+
+	c := s.cluster()
+	c.cleanups = s.cleanups
+	// The last look comes when the suite has stopped serving its webhooks. A dry run would then
+	// wrongly blame those webhooks.
+	c.reports.MayProbe = func(kube.Object) bool { return false }
+	err := s.runControllers(serving, func() {
 		if ctx.Err() != nil {
 			lastLook(c)
 		}
-	}); serving.Err() != nil {
-		err = nil // The error is only the interruption. If the server died, Stop reports that.
-	}
-	return errors.Join(err, c.Stop())
+	})
+	return errors.Join(unlessInterrupted(err), c.Stop())
 }
 
-// serveLaunched starts the rest of the cluster, and runs it until ctx ends. It cannot make
-// the launcher wait, and the launcher proceeds as soon as the API server is healthy. So it
-// checks the binaries while the server starts, and has everything but the controllers
-// working before the server is healthy.
-func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, lastLook func()) error {
-	awaitServing := func(ctx context.Context) (err error) {
-		ctx, cancel := context.WithTimeout(ctx, c.config.StartTimeout)
-		defer cancel()
-		c.server, err = launched.AwaitServing(ctx)
-		return err
-	}
-	if err := take(ctx, c.findBinaries, awaitServing, c.connect, c.startEstablisher, c.startNodes, c.startFinisher); err != nil {
-		return err
-	}
+func (s *injectedStart) findBinaries(ctx context.Context) error {
+	return s.chooseBinaries(ctx, func(fetcher *binaries.Fetcher, request binaries.Request) (binaries.Result, error) {
+		return fetcher.ResolveBeside(ctx, request, s.binary)
+	})
+}
 
+func (s *injectedStart) launch(ctx context.Context) error {
+	if err := s.makeGuard(ctx); err != nil {
+		return err
+	}
+	s.paths = map[string]string{binaries.APIServer: s.binary}
+	s.serverVersion, _ = binaries.ServerVersion(ctx, s.binary) // Launch gives a better error.
+	if err := s.useAudit(plane.OpenLaunchersAudit(s.guard, s.logger, s.args)); err != nil {
+		return err
+	}
+	launched, err := plane.Launch(s.planeOptions(), s.args)
+	if err != nil {
+		return err
+	}
+	s.launched = launched
+	s.cleanups.push(launched.Stop)
+	s.acceptGuests(launched.Port())
+	return nil
+}
+
+func (s *injectedStart) awaitServing(ctx context.Context) (err error) {
+	ctx, cancel := context.WithTimeout(ctx, s.config.StartTimeout)
+	defer cancel()
+	s.server, err = s.launched.AwaitServing(ctx)
+	return err
+}
+
+// runControllers starts the controllers, and returns when that fails or ctx ends.
+func (s *injectedStart) runControllers(ctx context.Context, lastLook func()) error {
 	// A short test may end while the controllers are still starting. They must keep running
 	// until lastLook returns, so their context does not end with ctx.
 	starting, abandon := context.WithCancel(context.WithoutCancel(ctx))
 	group, failed := errgroup.WithContext(starting)
 	group.Go(func() error {
-		err := take(starting, c.startChosenControllers, c.awaitScheduler)
-		if err == nil {
-			close(c.started)
-		}
+		err := take(starting, s.controllers.Launch, s.nodes.AwaitStart, s.takeBaseline)
+		s.started.Store(err == nil)
 		return err
 	})
 	select {
@@ -93,4 +121,12 @@ func (c *Cluster) serveLaunched(ctx context.Context, launched *plane.Launched, l
 	}
 	abandon()
 	return group.Wait()
+}
+
+// takeBaseline waits out an etcd that the launcher has stopped, since only "kcmenv reset" needs it.
+func (s *injectedStart) takeBaseline(ctx context.Context) error {
+	return kube.Poll(ctx, func() (bool, error) {
+		s.client.AwaitHealth(ctx)
+		return s.local.Own().TakeLaunchersBaseline(ctx) == nil, nil
+	})
 }

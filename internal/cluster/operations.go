@@ -15,22 +15,22 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
-	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
-	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 // WaitForDeletion waits until the objects are gone, or says why they are not.
 func (c *Cluster) WaitForDeletion(ctx context.Context, objects ...client.Object) error {
-	return c.waited(c.explainer().WaitForDeletion(ctx, c.scheme, objects...))
+	return c.waited(c.reports.WaitForDeletion(ctx, c.scheme, objects...))
 }
 
 // WaitForReady waits until the objects are ready, or says why they are not.
 func (c *Cluster) WaitForReady(ctx context.Context, objects ...client.Object) error {
-	return c.explainer().WaitForReady(ctx, c.scheme, objects...)
+	return c.reports.WaitForReady(ctx, c.scheme, objects...)
 }
 
 // DeleteAndWait deletes an object, and waits for it and for the dependents that are deleted
@@ -43,7 +43,7 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 		// A Job and a ReplicationController would orphan their pods by default.
 		options.PropagationPolicy, options.OrphanDependents = ptr.To(metav1.DeletePropagationBackground), nil //nolint:staticcheck // The API server refuses both together.
 	}
-	family, err := c.explainer().FamilyOf(ctx, c.scheme, object, !orphaning)
+	family, err := c.reports.FamilyOf(ctx, c.scheme, object, !orphaning)
 	if family == nil {
 		return err
 	}
@@ -62,33 +62,70 @@ func (c *Cluster) DeleteAndWait(ctx context.Context, object client.Object, optio
 // waited finishes a wait for deletion, and returns the wait's error. It catches up with the
 // audit log, so that what the controllers did is logged before the wait returns.
 func (c *Cluster) waited(err error) error {
-	c.record.CatchUp()
-	if stuck := (explain.StuckError{}); errors.As(err, &stuck) && c.Foreign() {
-		c.mu.Lock()
-		defer c.mu.Unlock()
-		c.explained = append(c.explained, stuck.Explained...)
-	}
+	c.reports.Record.CatchUp()
+	c.reports.NoteWait(err)
 	return err
 }
 
-// Reset removes what was created since Start.
-func (c *Cluster) Reset(ctx context.Context) error {
-	if c.Foreign() {
-		return errors.New("refusing to reset an existing cluster, which holds what others created; give each test its own kcmtest.Namespace")
-	} else if c.guest != nil {
-		return c.guest.Reset(ctx)
+// SetPodState sets the state of a pod, of a workload's live pods, or of a namespace's pods.
+func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text string) error {
+	began := time.Now()
+	state, err := kubelet.ParseState(text)
+	if err != nil {
+		return fmt.Errorf("set the state of pods: %w", err)
 	}
-	return c.finisher.Reset(ctx, c.baseline)
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
+	defer cancel()
+	targets, err := c.reports.Name(ctx, c.scheme, object)
+	if err != nil {
+		return fmt.Errorf("set the state of pods: %w", err)
+	}
+	err = c.Steer(ctx, nodes.Wish{Target: targets[0], PodState: state})
+	if late := (nodes.LateError{}); errors.As(err, &late) {
+		return c.reports.Late(ctx, fmt.Sprintf("%s has not reached the state %s", targets[0], state), began, late.Objects)
+	}
+	if err != nil {
+		return fmt.Errorf("set %s to %s: %w", targets[0], state, printable.Error(err))
+	}
+	return nil
+}
+
+// SetNodeReady takes a simulated node down, or brings it back.
+func (c *Cluster) SetNodeReady(ctx context.Context, name string, ready bool) error {
+	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
+	defer cancel()
+	err := c.Steer(ctx, nodes.NodeWish(name, ready))
+	if errors.As(err, &nodes.LateError{}) {
+		err = fmt.Errorf("%w: %w", err, ctx.Err())
+	}
+	if err != nil {
+		return fmt.Errorf("set the state of node %q: %w", name, printable.Error(err))
+	}
+	return nil
+}
+
+// Why explains the state of one object. kind may have any form that kubectl accepts.
+func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string, error) {
+	o, err := c.client.Lookup(ctx, kind, namespace, name)
+	if err != nil {
+		return "", err
+	}
+	return c.reports.Why(ctx, o), nil
+}
+
+// Explaining returns a client's config with the transport that explains a NotFound.
+func (c *Cluster) Explaining(config *rest.Config) *rest.Config {
+	return c.reports.Record.Explaining(config)
 }
 
 // Denials returns what RBAC has refused.
 func (c *Cluster) Denials() ([]rbac.Denial, error) {
-	if off := c.log.Off(); off != nil {
+	if off := c.reports.Log.Off(); off != nil {
 		return nil, fmt.Errorf("denials cannot be observed, because %w", off)
 	}
-	broken := c.log.Check(context.Background(), c.client)
-	denials := c.denials.Since(time.Time{})
-	if err := cmp.Or(c.log.Lost(), broken); err != nil {
+	broken := c.reports.Log.Check(context.Background(), c.client)
+	denials := c.reports.Denials.Since(time.Time{})
+	if err := cmp.Or(c.reports.Log.Lost(), broken); err != nil {
 		return denials, fmt.Errorf("some denials cannot be observed: %w", err)
 	}
 	return denials, nil
@@ -96,43 +133,28 @@ func (c *Cluster) Denials() ([]rbac.Denial, error) {
 
 // AccountConfig returns a config that acts as a service account.
 func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedName, manifests []string) (*rest.Config, error) {
-	return rbac.Request{
-		Account: account, Manifests: manifests, Client: c.client, Config: c.server.Admin,
-		Aggregates: c.runs(ctx, controllers.ClusterRoleAggregation),
+	config, err := rbac.Request{
+		Account: account, Manifests: manifests, Client: c.client, Config: c.admin,
+		Aggregates: c.SetsUp(ctx, controllers.ClusterRoleAggregation), Grant: c.Grant,
 	}.AccountConfig(ctx)
-}
-
-// runs reports whether a controller that sets things up, such as the service account
-// controller, is running. On a cluster that kcmenv did not start, the only evidence is what
-// the controller has set up before.
-func (c *Cluster) runs(ctx context.Context, controller string) bool {
-	if !c.Foreign() {
-		return c.status(controller).Runs()
+	if err != nil {
+		return nil, err
 	}
-	if controller == controllers.ClusterRoleAggregation {
-		view, err := c.client.RbacV1().ClusterRoles().Get(ctx, "view", metav1.GetOptions{})
-		return err == nil && len(view.Rules) > 0
-	}
-	kind, name := kube.Core("ConfigMap", true), kube.RootCAName
-	if controller == controllers.ServiceAccount {
-		kind, name = kube.Core("ServiceAccount", true), kube.DefaultAccount
-	}
-	_, exists, _ := c.client.Get(ctx, kind, metav1.NamespacePublic, name, "")
-	return exists
+	return c.Explaining(config), nil
 }
 
 // CreateNamespace creates a namespace with a generated name.
 func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.Namespace, error) {
 	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
-	if err == nil && c.guest != nil {
-		err = c.guest.ClaimNamespace(namespace.Name)
+	if err != nil {
+		return nil, err
 	}
-	return namespace, err
+	return namespace, c.Claim(ctx, namespace.Name)
 }
 
 // AwaitNamespace waits for what the controllers put into a new namespace.
 func (c *Cluster) AwaitNamespace(ctx context.Context, name string) error {
-	return kcm.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.runs(ctx, controller) }, name, c.logger)
+	return kcm.AwaitNamespace(ctx, c.client, func(controller string) bool { return c.SetsUp(ctx, controller) }, name, c.logger)
 }
 
 // RemoveNamespace deletes a namespace and waits until it is gone. On a cluster that kcmenv started,
@@ -142,15 +164,8 @@ func (c *Cluster) RemoveNamespace(ctx context.Context, namespace *corev1.Namespa
 	if err := c.client.Delete(ctx, o, metav1.DeleteOptions{}); err != nil {
 		return err
 	}
-	if c.guest != nil {
-		if err := c.guest.Sweep(o); err != nil {
-			return err
-		}
-	} else if !c.Foreign() {
-		c.finisher.Sweep(o)
+	if err := c.Sweep(ctx, o); err != nil {
+		return err
 	}
 	return c.WaitForDeletion(ctx, namespace)
 }
-
-// Reporter returns the Reporter that writes the reports for failed tests.
-func (c *Cluster) Reporter() *report.Reporter { return c.reporter }

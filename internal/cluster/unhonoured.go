@@ -6,49 +6,54 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/kcmenv/envtest-kcm/internal/attach"
+	"github.com/kcmenv/envtest-kcm/internal/backend"
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
 
-func startItWith(verb, flag string) string {
-	return fmt.Sprintf(`start it with "kcmenv %s %s"`, verb, flag)
-}
-
-// warnAsGuest warns about each of the guest's settings that only the host could honour, and
-// that the host was not started with.
-func (c *Cluster) warnAsGuest() {
-	host := c.guest
-	warn := func(problem, flag string) { c.logger.Warn(errors.New(startItWith(host.Verb, flag)), problem) }
-	if c.config.Nodes > host.Nodes {
-		warn(fmt.Sprintf("the attached cluster has %d simulated nodes, and not %d", host.Nodes, c.config.Nodes), fmt.Sprint("--nodes ", c.config.Nodes))
-	}
-	if c.config.FastNamespaceDeletion && !host.FastNamespaceDeletion {
+// checkAsGuest compares a guest's settings with what its host has. It returns an error if the host
+// lacks nodes or controllers, without which tests would only time out. It warns of the rest.
+func checkAsGuest(cfg config.Config, host backend.Features, verb string, logger *logging.Logger) error {
+	warn := func(problem, flag string) { logger.Warn(errors.New(attach.StartItWith(verb, flag)), problem) }
+	if cfg.FastNamespaceDeletion && !host.FastNamespaceDeletion {
 		warn("the attached cluster lacks fast namespace deletion, other than for kcmtest.Namespace", "--fast-namespace-deletion")
 	}
-	if c.config.FinishPodDeletion && !host.FinishPodDeletion {
+	if cfg.FinishPodDeletion && !host.FinishPodDeletion {
 		warn("the attached cluster does not finish deleted pods, other than for kcmtest.Namespace", "--finish-pod-deletion")
 	}
-	if args := c.config.Manager.Args.AsStrings(nil); slices.ContainsFunc(args, func(arg string) bool { return !strings.HasPrefix(arg, "--controllers=") }) {
-		c.logger.Warn(errors.New("to use them, unset UseExistingCluster and USE_EXISTING_CLUSTER"), "the controller manager's flags do nothing on an attached cluster")
+	if slices.ContainsFunc(cfg.Manager.Args.AsStrings(nil), func(arg string) bool { return !strings.HasPrefix(arg, "--controllers=") }) {
+		logger.Warn(errors.New("to use them, unset UseExistingCluster and USE_EXISTING_CLUSTER"), "the controller manager's flags do nothing on an attached cluster")
 	}
 
-	// If the host has no nodes, the warning above also covers the controllers that come with nodes.
-	wanted, err := controllers.Select(controllers.KnownCatalog().WithNodes(c.config.Nodes > 0 && host.Nodes > 0), c.config.Lists...)
+	var problems, flags []string
+	if cfg.Nodes > host.Nodes {
+		problems = append(problems, fmt.Sprintf("has %d simulated nodes, and not %d", host.Nodes, cfg.Nodes))
+		flags = append(flags, fmt.Sprint("--nodes ", cfg.Nodes))
+	}
+	// If the host has no nodes, their flag also brings the controllers that come with them.
+	wanted, err := controllers.Select(controllers.KnownCatalog().WithNodes(cfg.Nodes > 0 && host.Nodes > 0), cfg.Lists...)
 	if err != nil {
-		c.logger.Warn(err, "the attached cluster's controllers cannot be compared with those asked for")
-		return
+		logger.Warn(err, "the attached cluster's controllers cannot be compared with those asked for")
 	}
 	lacking := slices.DeleteFunc(wanted.Without(host.Controllers).Names(), func(name string) bool {
 		return len(host.Available) > 0 && !slices.Contains(host.Available, name)
 	})
 	if len(lacking) > 0 {
-		warn("the attached cluster lacks "+strings.Join(lacking, ", "), "--controllers "+signed("+", lacking))
+		problems = append(problems, "lacks "+strings.Join(lacking, ", "))
+		flags = append(flags, "--controllers "+signed("+", lacking))
 	}
 	// Extra controllers get no warning, since other suites may need them. The exception is
 	// a default controller, which this suite must have turned off on purpose.
 	unwanted := slices.DeleteFunc(controllers.Basic(), func(name string) bool { return wanted.Has(name) || !slices.Contains(host.Controllers, name) })
-	if len(unwanted) > 0 {
+	if len(unwanted) > 0 && err == nil {
 		warn("the attached cluster also runs "+strings.Join(unwanted, ", "), "--controllers="+signed("-", unwanted))
 	}
+	if len(problems) > 0 {
+		return fmt.Errorf("the attached cluster %s; %s", strings.Join(problems, ", and "), attach.StartItWith(verb, strings.Join(flags, " ")))
+	}
+	return nil
 }
 
 func signed(sign string, names []string) string {
@@ -59,16 +64,25 @@ func signed(sign string, names []string) string {
 	return strings.Join(terms, ",")
 }
 
+// warnAsForeigner tells of the settings that have no effect on a cluster that kcmenv did not start.
+func warnAsForeigner(cfg config.Config, logger *logging.Logger) {
+	if cfg.FastNamespaceDeletion || cfg.FinishPodDeletion {
+		logger.Info("FastNamespaceDeletion and FinishPodDeletion do not apply to an existing cluster")
+	}
+	if cfg.Nodes > 0 {
+		logger.Warn(errors.New(`its own nodes run its pods; for simulated ones, start it with "kcmenv up --nodes N"`), "Nodes and KCM_NODES do nothing on an existing cluster")
+	}
+}
+
 // warnAlone warns about environment variables that have no effect on a ControllerManager
 // that is used by itself.
-func (c *Cluster) warnAlone() {
+func warnAlone(cfg config.Config, cluster backend.Features, logger *logging.Logger) {
 	warn := func(unmet bool, variable string) {
 		if unmet {
-			c.logger.Warn(errors.New(`use a kcmenv.Environment, or run the suite under "kcmenv inject"`), variable+" does nothing for a ControllerManager that runs alone")
+			logger.Warn(errors.New(`use a kcmenv.Environment, or run the suite under "kcmenv inject"`), variable+" does nothing for a ControllerManager that runs alone")
 		}
 	}
-	hosted := c.guest != nil
-	warn(c.config.Nodes > 0 && (!hosted || c.guest.Nodes == 0), "KCM_NODES")
-	warn(c.config.FastNamespaceDeletion && (!hosted || !c.guest.FastNamespaceDeletion), "KCM_FAST_NAMESPACE_DELETION")
-	warn(c.config.FinishPodDeletion && (!hosted || !c.guest.FinishPodDeletion), "KCM_FINISH_POD_DELETION")
+	warn(cfg.Nodes > 0 && cluster.Nodes == 0, "KCM_NODES")
+	warn(cfg.FastNamespaceDeletion && !cluster.FastNamespaceDeletion, "KCM_FAST_NAMESPACE_DELETION")
+	warn(cfg.FinishPodDeletion && !cluster.FinishPodDeletion, "KCM_FINISH_POD_DELETION")
 }

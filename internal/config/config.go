@@ -103,7 +103,10 @@ func Read(fields Fields) (Config, error) {
 		v.ControllerList(),
 		flags.Given{Configured: fields.Manager.Args}.Controllers(),
 	}
-	c.Artifacts = cmp.Or(v.Getenv("ARTIFACTS"), fields.Artifacts)
+	// Only an Environment or a stand-in exports its logs.
+	if fields.Mode == Own || fields.Mode == Injected {
+		c.Artifacts = cmp.Or(v.Getenv("ARTIFACTS"), fields.Artifacts)
+	}
 	c.AttachOutput = fields.AttachOutput || v.Getenv("KUBEBUILDER_ATTACH_CONTROL_PLANE_OUTPUT") == "true"
 
 	var errs [6]error

@@ -18,13 +18,15 @@ const (
 	Paused
 	Stalled
 	Dead
+	// Unknown is for a controller that another process runs, if that process does not answer.
+	Unknown
 )
 
 // A Status tells whether a controller is at work, and if not, why.
 type Status struct {
 	Controller string
 	State      State
-	// Cause is set for a controller that is Stalled or Dead.
+	// Cause is set for a controller that is Stalled, Dead or Unknown.
 	Cause error
 }
 
@@ -49,6 +51,8 @@ func (s Status) String() string {
 		return "is stalled: " + cause
 	case Dead:
 		return "is dead: " + cause
+	case Unknown:
+		return "cannot be asked about: " + cause
 	default:
 		return "is at work"
 	}

@@ -8,6 +8,8 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"k8s.io/apimachinery/pkg/types"
+
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -74,4 +76,13 @@ func (e *explainer) remover(finalizer string) kube.Identity {
 	default:
 		return kube.Identity{}
 	}
+}
+
+// AskedAbout returns the Cluster for a question that names only one object, or none for "". On a
+// cluster that kcmenv did not start, it makes no dry run on any other.
+func (c Cluster) AskedAbout(uid types.UID) Cluster {
+	if c.Foreign {
+		c.MayProbe = func(o kube.Object) bool { return o.UID == uid }
+	}
+	return c
 }

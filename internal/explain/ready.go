@@ -58,7 +58,7 @@ func (c Cluster) WaitForReady(ctx context.Context, scheme *runtime.Scheme, objec
 // assess reads an object and judges its readiness. Where its own fields are not enough, assess also
 // reads its endpoints or its pods.
 func (c Cluster) assess(ctx context.Context, o kube.Object) (subject, verdict, error) {
-	content, err := c.Client.Dynamic.Resource(o.Kind.GroupVersionResource).Namespace(o.Namespace).Get(ctx, o.Name, metav1.GetOptions{})
+	content, err := c.Client.Whole(o).Get(ctx, o.Name, metav1.GetOptions{})
 	if err != nil {
 		return subject{}, verdict{}, err
 	}

@@ -15,6 +15,7 @@ import (
 // Why says what an object waits for. It works out from the object whether to explain a pending
 // deletion or a lack of readiness.
 func (c Cluster) Why(ctx context.Context, o kube.Object) string {
+	c = c.AskedAbout(o.UID)
 	if o.Terminating() {
 		asked := o.DeletionTimestamp.Time
 		if o.DeletionGracePeriodSeconds != nil {

@@ -209,17 +209,22 @@ func (m *Manager) PauseCollector() error {
 	return m.collector.Pause()
 }
 
-// ResumeCollector returns once the garbage collector works again.
-func (m *Manager) ResumeCollector(ctx context.Context) error {
+// ResumeCollector ends a pause, and returns at once.
+func (m *Manager) ResumeCollector() error {
 	if m.collector == nil {
 		return errNoCollector
 	}
+	m.collector.resume()
+	return nil
+}
+
+// AwaitCollector returns once the garbage collector, which has been resumed, works.
+func (m *Manager) AwaitCollector(ctx context.Context) error {
 	if _, limited := ctx.Deadline(); !limited {
 		var cancel context.CancelFunc
 		ctx, cancel = m.progress.patient(ctx, m.options.Timeout, context.DeadlineExceeded)
 		defer cancel()
 	}
-	m.collector.resume()
 	if err := m.collector.AwaitReady(ctx); err != nil {
 		return fmt.Errorf("wait for the garbage collector: %w", err)
 	}

@@ -53,6 +53,11 @@ func NamespaceKind() Kind { return Core("Namespace", false) }
 // PodKind returns the kind of pods.
 func PodKind() Kind { return Core("Pod", true) }
 
+// CRDKind returns the kind of CustomResourceDefinitions.
+func CRDKind() Kind {
+	return Kind{GroupVersionResource: apiextensionsv1.SchemeGroupVersion.WithResource("customresourcedefinitions"), Name: "CustomResourceDefinition", Deletable: true}
+}
+
 // API is what a server serves.
 type API struct {
 	Kinds []Kind

@@ -16,6 +16,8 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"k8s.io/client-go/dynamic"
+
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
@@ -71,6 +73,11 @@ func (c *Client) resource(kind Kind, namespace string) metadata.ResourceInterfac
 		namespace = ""
 	}
 	return c.Metadata.Resource(kind.GroupVersionResource).Namespace(namespace)
+}
+
+// Whole returns a client for the whole content of objects of o's kind, in o's namespace.
+func (c *Client) Whole(o Object) dynamic.ResourceInterface {
+	return c.Dynamic.Resource(o.Kind.GroupVersionResource).Namespace(o.Namespace)
 }
 
 // Get returns an object, and whether it exists. If uid is not empty, an object with the same name

@@ -48,6 +48,15 @@ func WithDefaultTimeout(ctx context.Context, timeout time.Duration) (context.Con
 	return context.WithTimeout(ctx, timeout)
 }
 
+// Ended is like ctx.Err, but does not wait for the timer of a deadline that has passed. A process
+// that has just been woken may run before its timers do.
+func Ended(ctx context.Context) error {
+	if deadline, has := ctx.Deadline(); has && !time.Now().Before(deadline) {
+		<-ctx.Done()
+	}
+	return ctx.Err()
+}
+
 // Sleep waits for pause, and reports whether all of it passed before ctx ended.
 func Sleep(ctx context.Context, pause time.Duration) bool {
 	select {

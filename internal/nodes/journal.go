@@ -39,12 +39,20 @@ func (j *Journal) note(o kube.Object, state string) {
 	j.changes[o.UID] = c
 }
 
-func (j *Journal) take() map[types.UID]change {
+// Objects returns those whose states have been set.
+func (j *Journal) Objects() (objects []kube.Object) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	taken := j.changes
-	j.changes = nil
-	return taken
+	for _, c := range j.changes {
+		objects = append(objects, c.object)
+	}
+	return objects
+}
+
+func (j *Journal) changeTo(o kube.Object) change {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	return j.changes[o.UID]
 }
 
 func stateAnnotation(o kube.Object) string {
@@ -63,18 +71,14 @@ func (s *simulator) setState(ctx context.Context, o kube.Object, state string, j
 }
 
 func (s *simulator) Undo(ctx context.Context, journal *Journal) error {
-	changes := journal.take()
-	var objects []kube.Object
-	for _, c := range changes {
-		objects = append(objects, c.object)
-	}
-	return kube.ForEach(objects, func(o kube.Object) error {
+	return kube.ForEach(journal.Objects(), func(o kube.Object) error {
+		c := journal.changeTo(o)
 		err := kube.Poll(ctx, func() (bool, error) {
 			now, exists, err := s.client.Get(ctx, o.Kind, o.Namespace, o.Name, o.UID)
-			if !exists || stateOf(now) != changes[o.UID].after {
+			if !exists || stateOf(now) != c.after {
 				return true, err
 			}
-			return unlessRaced(true, s.annotate(ctx, now, changes[o.UID].before))
+			return unlessRaced(true, s.annotate(ctx, now, c.before))
 		})
 		if err != nil || !o.Kind.Is("nodes") {
 			return err

@@ -87,15 +87,6 @@ func (s *simulator) Restore(ctx context.Context) error {
 			restore("Node "+fresh.Name, func() error { return s.restoreNode(ctx, fresh) })
 		}
 	}
-	restore("the namespaces", func() error {
-		namespaces, err := s.client.CoreV1().Namespaces().List(ctx, metav1.ListOptions{})
-		for _, namespace := range namespaces.Items {
-			if o := (kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}); stateOf(o) != "" && err == nil {
-				err = s.annotate(ctx, o, "")
-			}
-		}
-		return err
-	})
 	return group.Wait()
 }
 

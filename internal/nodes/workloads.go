@@ -37,7 +37,7 @@ func (s *simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube
 	var grown time.Time
 	most, patience := 0, siblingPatience
 	err = kube.Poll(ctx, func() (bool, error) {
-		workload, err := s.client.Dynamic.Resource(target.Kind.GroupVersionResource).Namespace(target.Namespace).Get(ctx, target.Name, metav1.GetOptions{})
+		workload, err := s.client.Whole(target).Get(ctx, target.Name, metav1.GetOptions{})
 		if err != nil && target.Kind.IsWorkload() {
 			return false, client.IgnoreNotFound(err) // An operator may be about to make it.
 		} else if err != nil {

@@ -1,10 +1,6 @@
 package plane
 
 import (
-	"cmp"
-	"context"
-	"fmt"
-
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -39,19 +35,4 @@ func (p *Plane) Webhooks() sweep.Webhooks {
 		}
 	}
 	return installed
-}
-
-// Reinstall puts the CRDs that Install was given back as they were, whether they have
-// been changed or deleted.
-func (p *Plane) Reinstall(ctx context.Context) error {
-	options := envtest.CRDInstallOptions{PollInterval: crdPoll}
-	for _, crd := range p.installed {
-		crd = crd.DeepCopy()
-		crd.UID, crd.ResourceVersion = "", ""
-		options.CRDs = append(options.CRDs, crd)
-	}
-	if _, err := envtest.InstallCRDs(obeying(ctx, p.env.Config), options); err != nil {
-		return fmt.Errorf("install the CRDs again: %w", cmp.Or(context.Cause(ctx), err))
-	}
-	return nil
 }

@@ -7,16 +7,16 @@ import (
 	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
-	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/apimachinery/pkg/api/validation"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
 
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
+
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // tokenLifetime matches the lifetime of envtest's own certificates.
@@ -32,6 +32,8 @@ type Request struct {
 	Config *rest.Config
 	// Aggregates is set if a controller fills in aggregated ClusterRoles.
 	Aggregates bool
+	// Grant has the objects applied, by whoever is to revoke them later.
+	Grant func(context.Context, Grant) error
 }
 
 // AccountConfig applies the manifests, and returns the config once they are in force.
@@ -53,10 +55,16 @@ func (r Request) AccountConfig(ctx context.Context) (*rest.Config, error) {
 			return nil, fmt.Errorf("%w; nothing was applied", err)
 		}
 	}
+	grant := Grant{Account: r.Account}
 	for _, m := range manifests {
-		if err := r.apply(ctx, m); err != nil {
-			return nil, fmt.Errorf("%s: %w", m.origin, printable.Error(err))
+		content, err := runtime.DefaultUnstructuredConverter.ToUnstructured(m.object)
+		if err != nil {
+			return nil, fmt.Errorf("%s: %w", m.origin, err)
 		}
+		grant.Manifests = append(grant.Manifests, Manifest{Origin: m.origin, Object: &unstructured.Unstructured{Object: content}})
+	}
+	if err := r.Grant(ctx, grant); err != nil {
+		return nil, err
 	}
 	token, err := r.token(ctx)
 	if err != nil {
@@ -76,19 +84,8 @@ func (r Request) AccountConfig(ctx context.Context) (*rest.Config, error) {
 }
 
 func (r Request) token(ctx context.Context) (string, error) {
-	if err := r.Client.EnsureNamespace(ctx, r.Account.Namespace); err != nil {
-		return "", err
-	}
-	accounts := r.Client.CoreV1().ServiceAccounts(r.Account.Namespace)
-	_, err := accounts.Get(ctx, r.Account.Name, metav1.GetOptions{})
-	if apierrors.IsNotFound(err) {
-		_, err = accounts.Create(ctx, &corev1.ServiceAccount{ObjectMeta: metav1.ObjectMeta{Name: r.Account.Name}}, metav1.CreateOptions{})
-	}
-	if err != nil && !apierrors.IsAlreadyExists(err) {
-		return "", err
-	}
 	request := &authenticationv1.TokenRequest{Spec: authenticationv1.TokenRequestSpec{ExpirationSeconds: ptr.To(int64(tokenLifetime.Seconds()))}}
-	request, err = accounts.CreateToken(ctx, r.Account.Name, request, metav1.CreateOptions{})
+	request, err := r.Client.CoreV1().ServiceAccounts(r.Account.Namespace).CreateToken(ctx, r.Account.Name, request, metav1.CreateOptions{})
 	if err != nil {
 		return "", err
 	}

@@ -2,179 +2,190 @@ package rbac
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"slices"
-	"strings"
-	"time"
+	"maps"
 
-	authorizationv1 "k8s.io/api/authorization/v1"
-	rbacv1 "k8s.io/api/rbac/v1"
+	"golang.org/x/sync/semaphore"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
-// extraRulesPatience is how long to wait for the authorizer to drop rules that no role grants, in
-// case they were just revoked. After that, they are assumed to come from another authorizer.
-const extraRulesPatience = time.Second
-
-// A binding is a RoleBinding, or with no namespace a ClusterRoleBinding.
-type binding struct {
-	namespace string
-	subjects  []rbacv1.Subject
-	role      rbacv1.RoleRef
+// A Grant is an account, and the objects that give it its permissions.
+type Grant struct {
+	Account   types.NamespacedName
+	Manifests []Manifest
 }
 
-func (b binding) binds(account types.NamespacedName) bool {
-	return slices.ContainsFunc(b.subjects, func(s rbacv1.Subject) bool {
-		switch s.Kind {
-		case rbacv1.ServiceAccountKind:
-			return s.Name == account.Name && (s.Namespace == account.Namespace || s.Namespace == "" && b.namespace == account.Namespace)
-		case rbacv1.UserKind:
-			return s.Name == "system:serviceaccount:"+account.Namespace+":"+account.Name
-		default:
-			return s.Name == "system:authenticated" || slices.Contains(kube.ServiceAccountGroups(account.Namespace), s.Name)
-		}
-	})
+// A Manifest is an account, a role or a binding, and where it was read.
+type Manifest struct {
+	Origin string
+	Object *unstructured.Unstructured
 }
 
-// Aggregated reports whether a role already has every rule of the roles that its
-// aggregation rule selects.
-func Aggregated(role rbacv1.ClusterRole, all []rbacv1.ClusterRole) bool {
-	return ruleKeys(role.Rules).IsSuperset(ruleKeys(eventualRules(role, all, sets.New[string]())))
+// Grants applies the grants of all the suites on one cluster, and takes them back. Suites often
+// apply the same manifests, so an object is taken back only once no grant has it.
+type Grants struct {
+	client *kube.Client
+	// turn keeps one suite from deleting what another has just applied. It guards what follows.
+	turn *semaphore.Weighted
+	held map[holder]*holding
+	// before has each held object as it was before the first grant, or nil if it did not exist.
+	before map[ref]*unstructured.Unstructured
 }
 
-// eventualRules returns the rules that a role will have once it, and the roles that it selects,
-// have been aggregated.
-func eventualRules(role rbacv1.ClusterRole, all []rbacv1.ClusterRole, visited sets.Set[string]) []rbacv1.PolicyRule {
-	if visited.Insert(role.Name); role.AggregationRule == nil {
-		return role.Rules
+type holder struct {
+	suite   int
+	account types.NamespacedName
+}
+
+type holding struct {
+	objects sets.Set[ref]
+	// uid is the account's. Its tokens are valid only while it has that UID.
+	uid types.UID
+}
+
+// NewGrants returns Grants that have applied nothing yet.
+func NewGrants(client *kube.Client) *Grants {
+	return &Grants{client: client, turn: semaphore.NewWeighted(1), held: map[holder]*holding{}, before: map[ref]*unstructured.Unstructured{}}
+}
+
+func (g *Grants) inTurn(ctx context.Context, do func() error) error {
+	if err := g.turn.Acquire(ctx, 1); err != nil {
+		return fmt.Errorf("wait for another account's roles to be applied: %w", err)
 	}
-	var rules []rbacv1.PolicyRule
-	for _, labelSelector := range role.AggregationRule.ClusterRoleSelectors {
-		selector, err := metav1.LabelSelectorAsSelector(&labelSelector)
+	defer g.turn.Release(1)
+	return do()
+}
+
+// Apply applies a grant, creates its account if need be, and returns those objects. It takes back
+// whatever else the suite's last grant to that account had.
+func (g *Grants) Apply(ctx context.Context, suite int, grant Grant) (objects []kube.Object, _ error) {
+	err := g.inTurn(ctx, func() error {
+		key := holder{suite: suite, account: grant.Account}
+		if g.held[key] == nil {
+			g.held[key] = &holding{objects: sets.New[ref]()}
+		}
+		h := g.held[key]
+		wanted := sets.New(accountRef(grant.Account))
+		for _, m := range grant.Manifests {
+			wanted.Insert(refOf(m.Object))
+		}
+		if err := g.hold(ctx, h, wanted); err != nil {
+			return err
+		}
+		for _, m := range grant.Manifests {
+			if err := apply(ctx, g.client, m.Object); err != nil {
+				return fmt.Errorf("%s: %w", m.Origin, printable.Error(err))
+			}
+		}
+		uid, err := ensureAccount(ctx, g.client, grant.Account)
 		if err != nil {
-			continue
+			return fmt.Errorf("create account %s: %w", grant.Account, err)
 		}
-		for _, other := range all {
-			if !visited.Has(other.Name) && selector.Matches(labels.Set(other.Labels)) {
-				rules = append(rules, eventualRules(other, all, visited)...)
-			}
-		}
-	}
-	if len(rules) == 0 {
-		return role.Rules // The aggregation controller then leaves the role's rules in place.
-	}
-	return rules
+		h.uid, objects = uid, objectsOf(wanted)
+		return g.takeBack(ctx, g.release(h, h.objects.Difference(wanted)))
+	})
+	return objects, err
 }
 
-// awaitGrants waits until the authorizer gives the account exactly what the stored roles grant. The
-// authorizer reads from a cache, which lags behind them.
-func (r Request) awaitGrants(ctx context.Context, asAccount *kube.Client) error {
-	began := time.Now()
-	pending := "the grants"
-	err := kube.Poll(ctx, func() (bool, error) {
-		stored, err := r.storedRules(ctx)
-		if err != nil {
-			return false, err
-		}
-		for namespace, want := range stored {
-			review := &authorizationv1.SelfSubjectRulesReview{Spec: authorizationv1.SelfSubjectRulesReviewSpec{Namespace: namespace}}
-			review, err := asAccount.AuthorizationV1().SelfSubjectRulesReviews().Create(ctx, review, metav1.CreateOptions{})
-			if pending = "the grants in namespace " + namespace; apierrors.IsUnauthorized(err) {
-				return false, nil
-			} else if err != nil {
-				return false, err
+func objectsOf(refs sets.Set[ref]) (objects []kube.Object) {
+	for r := range refs {
+		objects = append(objects, r.object())
+	}
+	return objects
+}
+
+// hold adds objects to a holding, before they are applied.
+func (g *Grants) hold(ctx context.Context, h *holding, objects sets.Set[ref]) error {
+	for r := range objects {
+		if _, held := g.before[r]; !held {
+			before, err := g.client.Whole(r.object()).Get(ctx, r.name, metav1.GetOptions{})
+			if err != nil && !apierrors.IsNotFound(err) {
+				return fmt.Errorf("read %s: %w", r.object(), printable.Error(err))
 			}
-			have := reviewedRules(review.Status)
-			if !have.IsSuperset(want) || !have.Equal(want) && time.Since(began) < extraRulesPatience {
-				return false, nil
-			}
+			g.before[r] = before
 		}
-		return true, nil
-	})
-	if err != nil {
-		return fmt.Errorf("wait for %s to be in force: %w", pending, err)
+		h.objects.Insert(r)
 	}
 	return nil
 }
 
-// storedRules returns the account's rules in each namespace where it has a binding.
-func (r Request) storedRules(ctx context.Context) (map[string]sets.Set[string], error) {
-	api, all := r.Client.RbacV1(), metav1.ListOptions{}
-	clusterBindings, err := api.ClusterRoleBindings().List(ctx, all)
-	if err != nil {
-		return nil, err
+// release removes objects from a holding. It returns those that no grant has any more, as they were before.
+func (g *Grants) release(h *holding, objects sets.Set[ref]) map[ref]*unstructured.Unstructured {
+	h.objects = h.objects.Difference(objects)
+	for _, other := range g.held {
+		objects = objects.Difference(other.objects)
 	}
-	roleBindings, err := api.RoleBindings("").List(ctx, all)
-	if err != nil {
-		return nil, err
+	released := map[ref]*unstructured.Unstructured{}
+	for r := range objects {
+		released[r] = g.before[r]
+		delete(g.before, r)
 	}
-	clusterRoles, err := api.ClusterRoles().List(ctx, all)
-	if err != nil {
-		return nil, err
-	}
-	var bindings []binding
-	for _, b := range clusterBindings.Items {
-		bindings = append(bindings, binding{subjects: b.Subjects, role: b.RoleRef})
-	}
-	for _, b := range roleBindings.Items {
-		bindings = append(bindings, binding{namespace: b.Namespace, subjects: b.Subjects, role: b.RoleRef})
-	}
-
-	everywhere := sets.New[string]()
-	rules := map[string]sets.Set[string]{r.Account.Namespace: sets.New[string]()}
-	for _, b := range bindings {
-		if !b.binds(r.Account) {
-			continue
-		}
-		var granted []rbacv1.PolicyRule
-		if b.role.Kind == "Role" {
-			role, err := api.Roles(b.namespace).Get(ctx, b.role.Name, metav1.GetOptions{})
-			if err != nil && !apierrors.IsNotFound(err) {
-				return nil, err
-			}
-			granted = role.Rules
-		} else if i := slices.IndexFunc(clusterRoles.Items, func(role rbacv1.ClusterRole) bool { return role.Name == b.role.Name }); i >= 0 {
-			if granted = clusterRoles.Items[i].Rules; r.Aggregates {
-				granted = eventualRules(clusterRoles.Items[i], clusterRoles.Items, sets.New[string]())
-			}
-		}
-		if b.namespace == "" {
-			everywhere = everywhere.Union(ruleKeys(granted))
-		} else {
-			rules[b.namespace] = rules[b.namespace].Union(ruleKeys(granted))
-		}
-	}
-	for namespace := range rules {
-		rules[namespace] = rules[namespace].Union(everywhere)
-	}
-	return rules, nil
+	return released
 }
 
-func ruleKeys(rules []rbacv1.PolicyRule) sets.Set[string] {
-	keys := sets.New[string]()
-	for _, rule := range rules {
-		var parts []string
-		for _, list := range [][]string{rule.Verbs, rule.APIGroups, rule.Resources, rule.ResourceNames, rule.NonResourceURLs} {
-			parts = append(parts, strings.Join(list, ","))
+func (g *Grants) takeBack(ctx context.Context, released map[ref]*unstructured.Unstructured) error {
+	var errs []error
+	for r, before := range released {
+		if err := putBack(ctx, g.client, r, before); err != nil {
+			errs = append(errs, fmt.Errorf("take back %s: %w", r.object(), printable.Error(err)))
 		}
-		keys.Insert(strings.Join(parts, "|"))
 	}
-	return keys
+	return errors.Join(errs...)
 }
 
-func reviewedRules(status authorizationv1.SubjectRulesReviewStatus) sets.Set[string] {
-	var rules []rbacv1.PolicyRule
-	for _, rule := range status.ResourceRules {
-		rules = append(rules, rbacv1.PolicyRule{Verbs: rule.Verbs, APIGroups: rule.APIGroups, Resources: rule.Resources, ResourceNames: rule.ResourceNames})
+// Revoke takes back all of a suite's grants, and returns the objects that it has deleted or changed.
+// Their namespaces stay, because tests may have put other objects there.
+func (g *Grants) Revoke(ctx context.Context, suite int) (objects []kube.Object, _ error) {
+	err := g.inTurn(ctx, func() error {
+		released := map[ref]*unstructured.Unstructured{}
+		for key, h := range g.held {
+			if key.suite == suite {
+				maps.Copy(released, g.release(h, h.objects))
+				delete(g.held, key)
+			}
+		}
+		objects = objectsOf(sets.KeySet(released))
+		return g.takeBack(ctx, released)
+	})
+	return objects, err
+}
+
+// ForgetLapsed forgets the grants of a suite whose accounts have been deleted, which has made their
+// tokens invalid. It returns those accounts, and leaves the grants' other objects where they are.
+func (g *Grants) ForgetLapsed(ctx context.Context, suite int) (accounts []types.NamespacedName, _ error) {
+	err := g.inTurn(ctx, func() error {
+		for key, h := range g.held {
+			if key.suite != suite {
+				continue
+			}
+			lapsed, err := g.hasLapsed(ctx, key.account, h.uid)
+			if err != nil {
+				return fmt.Errorf("read account %s: %w", key.account, err)
+			}
+			if lapsed {
+				g.release(h, h.objects)
+				delete(g.held, key)
+				accounts = append(accounts, key.account)
+			}
+		}
+		return nil
+	})
+	return accounts, err
+}
+
+func (g *Grants) hasLapsed(ctx context.Context, account types.NamespacedName, uid types.UID) (bool, error) {
+	found, exists, err := g.client.Get(ctx, accountRef(account).kind, account.Namespace, account.Name, uid)
+	if !exists || found.Terminating() {
+		return true, err
 	}
-	for _, rule := range status.NonResourceRules {
-		rules = append(rules, rbacv1.PolicyRule{Verbs: rule.Verbs, NonResourceURLs: rule.NonResourceURLs})
-	}
-	return ruleKeys(rules)
+	namespace, exists, err := g.client.Get(ctx, kube.NamespaceKind(), "", account.Namespace, "")
+	return !exists || namespace.Terminating(), err
 }

@@ -18,59 +18,39 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
-// stuckLines limits the explanation of stuck objects. After this many lines, the remaining
-// objects are only counted.
-const stuckLines = 6
-
-// sections returns the report's sections before shortening, with the likeliest cause of a
-// failure first.
-func (w Window) sections(ctx context.Context) []Section {
+// gather returns the whole report.
+func (w Window) gather(ctx context.Context) Report {
 	objects, unreadable := w.testsObjects(ctx)
-	stuck := w.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), stuckLines)
-	unready := w.Unready(ctx, objects)
+	r := state(ctx, w.Cluster, objects, Scope{Unready: true, Brief: true})
 	w.Record.CatchUp()
-	record := w.recorded()
-	return []Section{
-		{Title: "What broke in the cluster", Entries: append(w.failures(len(unreadable) > 0), unreadable...)},
-		{Title: HabitsTitle, Entries: record.habits},
-		{Title: "What RBAC refused", Entries: w.denials(ctx, stuck)},
-		{Title: "Why requests got NotFound", Entries: record.missed},
-		{Title: "What is stuck", Entries: stuck, Whole: true},
-		{Title: "What is not ready", Entries: append(unready, record.pending...)},
-		{Title: RacesTitle, Entries: record.races},
-		{Title: "Warning Events", Entries: w.warnings(ctx)},
-		{Title: DeletedTitle, Entries: record.deleted},
-		{Title: "Errors in the processes' logs", Entries: w.loggedErrors(objects)},
-	}
+	w.addRecorded(r)
+	r.Add(Broken, w.failures(len(unreadable) > 0)...)
+	r.Add(Broken, unreadable...)
+	r.Add(Refused, w.denials(ctx, r.Texts(Stuck))...)
+	r.Add(Warnings, w.warnings(ctx)...)
+	r.Add(Logged, w.loggedErrors(objects)...)
+	return r
 }
 
 // testsObjects returns the objects that were written or read during the window, and
 // everything that they own. unreadable holds a message for each failure to list.
 func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unreadable []string) {
 	w.Record.CatchUp()
-	for _, namespace := range w.scopes() {
-		api, err := w.Client.Discover(ctx)
-		if err != nil {
-			return nil, []string{"the cluster cannot be read: " + printable.Line(err.Error())}
-		}
-		listing := w.Client.List(ctx, api.Kinds, namespace)
-		for _, failed := range listing.Failed {
-			if !kube.Refused(failed.Err) {
-				unreadable = append(unreadable, failed.Error())
-			}
-		}
-		covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.GroupResource(), o.Namespace, o.Name)) })
-		objects = append(objects, withDependents(covered, func(o kube.Object) bool {
-			return versionOf(o.ResourceVersion) > w.version || w.Record.AskedSince(o, w.opened)
-		})...)
+	listing, err := w.list(ctx, w.listed()...)
+	if err != nil {
+		return nil, []string{"the cluster cannot be read: " + printable.Line(err.Error())}
 	}
-	return objects, unreadable
-}
-
-func withDependents(all []kube.Object, wanted func(kube.Object) bool) []kube.Object {
-	family := kube.UIDs(kube.Filter(all, wanted))
-	kube.Dependents(all, family, kube.AnyOwner)
-	return kube.Filter(all, func(o kube.Object) bool { return family.Has(o.UID) })
+	for _, failed := range listing.Failed {
+		if !kube.Refused(failed.Err) {
+			unreadable = append(unreadable, failed.Error())
+		}
+	}
+	covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.GroupResource(), o.Namespace, o.Name)) })
+	family := kube.UIDs(kube.Filter(covered, func(o kube.Object) bool {
+		return versionOf(o.ResourceVersion) > w.version || w.Record.AskedSince(o, w.opened)
+	}))
+	kube.Dependents(covered, family, kube.AnyOwner)
+	return kube.Filter(covered, func(o kube.Object) bool { return family.Has(o.UID) }), unreadable
 }
 
 // failures returns the errors that kcmenv logged during the window. If the cluster is unreadable or
@@ -117,7 +97,7 @@ func (w Window) coversDenial(denial rbac.Denial) bool {
 }
 
 func (w Window) warnings(ctx context.Context) (entries []string) {
-	for _, namespace := range w.scopes() {
+	for _, namespace := range w.listed() {
 		events, err := w.Client.CoreV1().Events(namespace).List(ctx, metav1.ListOptions{FieldSelector: "type=" + corev1.EventTypeWarning})
 		if err != nil {
 			continue // testsObjects has reported it.

@@ -1,21 +1,15 @@
-// Package report writes the report for a failed test: what happened in the cluster while the test
-// ran. A [Window] is opened when the test begins, and decides what belongs in its report.
 package report
 
 import (
 	"context"
 	"slices"
 	"strconv"
-	"sync"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 
-	"github.com/kcmenv/envtest-kcm/internal/audit"
-	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
@@ -23,24 +17,10 @@ import (
 // API server on purpose is not delayed for long in each test.
 const openPatience = 2 * time.Second
 
-// A Reporter writes the reports of all the tests on one cluster.
-type Reporter struct {
-	explain.Cluster
-	Log        *audit.Log
-	Guard      *process.Guard
-	Logger     *logging.Logger
-	Namespaces *Namespaces
-	// Others returns the namespaces of tests in other processes. It may be nil.
-	Others func() []string
-
-	mu      sync.Mutex
-	printed []printed
-}
-
 // A Window is the part of a cluster's activity that belongs to one test: what has happened
 // since the window was opened, in the namespaces that it covers.
 type Window struct {
-	*Reporter
+	*Builder
 	test Test
 	// namespace, if set, is the only one that the window covers.
 	namespace string
@@ -53,11 +33,11 @@ type Window struct {
 }
 
 // Open opens a window that covers everything except the namespaces of other tests.
-func (r *Reporter) Open(test Test) Window {
+func (b *Builder) Open(test Test) Window {
 	ctx, cancel := context.WithTimeout(context.Background(), openPatience)
 	defer cancel()
-	w := r.open(test, "")
-	if list, err := r.Client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource).List(ctx, metav1.ListOptions{Limit: 1}); err == nil {
+	w := b.open(test, "")
+	if list, err := b.Client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource).List(ctx, metav1.ListOptions{Limit: 1}); err == nil {
 		w.version = versionOf(list.ResourceVersion)
 	}
 	return w
@@ -65,21 +45,21 @@ func (r *Reporter) Open(test Test) Window {
 
 // OpenAtStart is like Open, but the window reaches back to the cluster's start. It is for a
 // cluster that was started during the test.
-func (r *Reporter) OpenAtStart(test Test) Window { return Window{Reporter: r, test: test} }
+func (b *Builder) OpenAtStart(test Test) Window { return Window{Builder: b, test: test} }
 
 // OpenNamespace opens a window that covers only a namespace that the test has just created.
-func (r *Reporter) OpenNamespace(test Test, namespace string) Window {
-	r.Namespaces.Add(namespace, test)
-	return r.open(test, namespace)
+func (b *Builder) OpenNamespace(test Test, namespace string) Window {
+	b.Namespaces.Add(namespace, test)
+	return b.open(test, namespace)
 }
 
-func (r *Reporter) open(test Test, namespace string) Window {
+func (b *Builder) open(test Test, namespace string) Window {
 	// Audit events that are still unread belong to the previous test.
-	r.Record.CatchUp()
-	r.Record.BeginTest()
-	r.Namespaces.StopWaiting()
-	w := Window{Reporter: r, test: test, namespace: namespace, opened: time.Now(), logs: map[*process.Log]int64{}}
-	for _, log := range r.Guard.Logs() {
+	b.Record.CatchUp()
+	b.Record.BeginTest()
+	b.Namespaces.StopWaiting()
+	w := Window{Builder: b, test: test, namespace: namespace, opened: time.Now(), logs: map[*process.Log]int64{}}
+	for _, log := range b.Guard.Logs() {
 		w.logs[log] = log.Size()
 	}
 	return w
@@ -102,17 +82,12 @@ func (w Window) covers(namespace string) bool {
 	return used || !known && !w.Foreign && !slices.Contains(w.others, namespace)
 }
 
-// scopes returns the namespaces to list, or "" for the whole cluster.
-func (w Window) scopes() (namespaces []string) {
-	if w.namespace == "" && !w.Foreign {
-		return []string{""}
+// listed returns the namespaces to list, or "" for the whole cluster.
+func (w Window) listed() []string {
+	if w.namespace != "" {
+		return []string{w.namespace}
 	}
-	for _, namespace := range w.Namespaces.Live() {
-		if w.covers(namespace) {
-			namespaces = append(namespaces, namespace)
-		}
-	}
-	return namespaces
+	return slices.DeleteFunc(w.scopes(), func(namespace string) bool { return namespace != "" && !w.covers(namespace) })
 }
 
 // home returns an object's namespace or, if the object is a Namespace, its name.

@@ -13,7 +13,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
-	"github.com/kcmenv/envtest-kcm/internal/explain"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 // sendPatience limits each send, so that a suspended Session cannot block the cluster.
@@ -28,16 +28,9 @@ type message struct {
 	Folder   string `json:",omitempty"`
 	// Failed is set if the stand-in ends with an error.
 	Failed bool `json:",omitempty"`
-	// Text is shown at once. The fields after it are shown only if the command fails.
-	Text         string            `json:",omitempty"`
-	Note, Action string            `json:",omitempty"`
-	Habit        *habit            `json:",omitempty"`
-	Found        *explain.Findings `json:",omitempty"`
-}
-
-type habit struct {
-	Cause, Cure   string
-	OftenHarmless bool
+	// Text is shown at once, and Found only if the command fails.
+	Text  string        `json:",omitempty"`
+	Found report.Report `json:",omitempty"`
 }
 
 // A link carries a stand-in's messages to the user, through the Session if there is one.
@@ -141,13 +134,19 @@ func (l *link) show(text string) {
 	}
 }
 
+func (l *link) note(topic report.Topic, text string) {
+	l.send(message{Found: report.Report{topic: {{Text: text}}}})
+}
+
 // Action implements deletions.Listener.
-func (l *link) Action(action deletions.Action) { l.send(message{Action: action.String()}) }
+func (l *link) Action(action deletions.Action) { l.note(report.Deleted, action.String()) }
 
 // Habit implements deletions.Listener. Without a Session, nothing will learn whether the tests
 // fail, so a habit is shown at once, unless it is often harmless.
 func (l *link) Habit(h deletions.Habit) {
-	if !l.send(message{Habit: &habit{Cause: h.String(), Cure: h.Cure, OftenHarmless: h.OftenHarmless}}) && !h.OftenHarmless {
+	found := report.Report{}
+	found.AddHabit(h)
+	if !l.send(message{Found: found}) && !h.OftenHarmless {
 		l.show(cure.ForShell(fmt.Sprintf("kcmenv: %s; cure: %s\n", h, h.Cure)))
 	}
 }

@@ -117,7 +117,7 @@ func (s *Session) listen(c *caller) {
 			fmt.Fprint(s.stderr, m.Text)
 		}
 		if c.apiServer {
-			s.summary.add(folder, m)
+			s.summary.add(folder, m.Found)
 		}
 		s.mu.Unlock()
 	}

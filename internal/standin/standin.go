@@ -22,11 +22,11 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
-	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 const (
@@ -138,7 +138,7 @@ func (r run) locate(ctx context.Context) (string, error) {
 
 func (r run) serveAPI(ctx context.Context, binary string) error {
 	if r.given.Decided(flags.AuditFlags()...) {
-		r.link.send(message{Note: plane.Unrecorded})
+		r.link.note(report.Unknown, plane.Unrecorded)
 	}
 	return cluster.Inject(ctx, r.config, binary, r.args, func(c *cluster.Cluster) {
 		if !r.link.connected() {
@@ -149,8 +149,8 @@ func (r run) serveAPI(ctx context.Context, binary string) error {
 		// Report unready workloads only with simulated nodes, since without them nearly
 		// every suite ends with some. The error is ignored: if etcd was stopped first,
 		// there is nothing to report.
-		found, _ := c.Survey(ctx, explain.Scope{Unready: r.config.HasNodes(), Brief: true})
-		r.link.send(message{Found: &found})
+		found, _ := c.Reports().Survey(ctx, report.Scope{Unready: r.config.HasNodes(), Brief: true})
+		r.link.send(message{Found: found})
 	})
 }
 

@@ -3,6 +3,7 @@ package standin
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"path/filepath"
 	"slices"
@@ -21,65 +22,41 @@ const shownFolders = 3
 type summary struct{ folders []*folder }
 
 type folder struct {
-	path                                                   string
-	notes, habits, races, stuck, unready, waiting, actions []string
-	cured                                                  map[string]bool
+	path  string
+	found report.Report
 }
 
-func (s *summary) add(path string, m message) {
+func (s *summary) add(path string, found report.Report) {
 	i := slices.IndexFunc(s.folders, func(f *folder) bool { return f.path == path })
 	if i < 0 {
-		i, s.folders = len(s.folders), append(s.folders, &folder{path: path, cured: map[string]bool{}})
+		i = len(s.folders)
+		s.folders = append(s.folders, &folder{path: path, found: report.Report{}})
 	}
-	f := s.folders[i]
-	switch {
-	case m.Note != "" && !slices.Contains(f.notes, m.Note):
-		f.notes = append(f.notes, m.Note)
-	case m.Action != "":
-		f.actions = append(f.actions, m.Action)
-	case m.Habit != nil:
-		f.addHabit(*m.Habit)
-	case m.Found != nil:
-		// One cluster's causes form a chain. Join them into one entry, so that they are not
-		// cut short.
-		if len(m.Found.Stuck) > 0 {
-			f.stuck = append(f.stuck, strings.Join(m.Found.Stuck, "\n"))
+	all := s.folders[i].found
+	for topic, entries := range found {
+		switch {
+		// One cluster's causes form a chain. Join them into one entry, so that they are not cut short.
+		case topic == report.Stuck:
+			all.Add(topic, strings.Join(found.Texts(topic), "\n"))
+		case topic == report.Unknown && slices.Equal(all[topic], entries):
+		default:
+			all[topic] = append(all[topic], entries...)
 		}
-		f.unready, f.waiting = append(f.unready, m.Found.Unready...), append(f.waiting, m.Found.Waiting...)
-	}
-}
-
-func (f *folder) addHabit(h habit) {
-	entry := h.Cause
-	if !f.cured[h.Cure] {
-		entry += "\n  Cure: " + h.Cure
-	}
-	if f.cured[h.Cure] = true; h.OftenHarmless {
-		f.races = append(f.races, entry)
-	} else {
-		f.habits = append(f.habits, entry)
 	}
 }
 
 func (f *folder) suspicion() (score int) {
-	for _, entries := range [][]string{f.habits, f.stuck, f.races, f.unready} {
-		score = 2*score + min(len(entries), 1)
+	for _, topic := range []report.Topic{report.Habits, report.Stuck, report.Races, report.Unready} {
+		score = 2*score + min(len(f.found[topic]), 1)
 	}
 	return score
 }
 
-func (f *folder) lines() []string {
-	latestFirst := slices.Clone(f.actions)
-	slices.Reverse(latestFirst)
-	return report.Lines([]report.Section{
-		{Title: report.HabitsTitle, Entries: f.habits},
-		{Title: "What was stuck at the end", Entries: f.stuck},
-		{Title: "What was not ready at the end", Entries: f.unready},
-		{Title: "What was still being deleted", Entries: f.waiting},
-		{Title: report.RacesTitle, Entries: f.races},
-		{Title: report.DeletedTitle, Entries: latestFirst},
-		{Title: "What is not known", Entries: f.notes},
-	})
+func (f *folder) text() string {
+	found := maps.Clone(f.found)
+	found[report.Deleted] = slices.Clone(found[report.Deleted])
+	slices.Reverse(found[report.Deleted])
+	return found.Format(report.Past)
 }
 
 // name returns the folder's path, relative to the working directory if it is inside that.
@@ -92,7 +69,7 @@ func (f *folder) name() string {
 }
 
 func (s *summary) String() string {
-	folders := slices.DeleteFunc(slices.Clone(s.folders), func(f *folder) bool { return len(f.lines()) == 0 })
+	folders := slices.DeleteFunc(slices.Clone(s.folders), func(f *folder) bool { return f.text() == "" })
 	slices.SortStableFunc(folders, func(a, b *folder) int { return cmp.Compare(b.suspicion(), a.suspicion()) })
 	var text strings.Builder
 	var omitted []string
@@ -101,9 +78,9 @@ func (s *summary) String() string {
 		case i >= shownFolders:
 			omitted = append(omitted, f.name())
 		case len(s.folders) == 1:
-			fmt.Fprintf(&text, "kcmenv: what happened while the command ran\n%s\n", strings.Join(f.lines(), "\n"))
+			fmt.Fprintf(&text, "kcmenv: what happened while the command ran\n%s\n", f.text())
 		default:
-			fmt.Fprintf(&text, "kcmenv: what happened in the clusters of %s\n%s\n", f.name(), strings.Join(f.lines(), "\n"))
+			fmt.Fprintf(&text, "kcmenv: what happened in the clusters of %s\n%s\n", f.name(), f.text())
 		}
 	}
 	if len(omitted) > 0 {

@@ -2,102 +2,296 @@ package sweep
 
 import (
 	"context"
+	"encoding/json"
+	"fmt"
+	"maps"
 	"slices"
-	"strings"
-	"sync/atomic"
+	"sync"
 	"time"
 
-	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
-	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// A Baseline is the set of objects that Reset keeps, usually those that existed at some moment.
+// A Baseline is what Reset makes a cluster match: the objects that existed at some moment, as
+// they were then.
 type Baseline struct {
-	uids       sets.Set[types.UID]
-	namespaces sets.Set[string]
-	// unlisted holds the kinds that could not be listed. An object of such a kind is in the
-	// baseline if it was created no later than taken.
-	unlisted sets.Set[kube.Kind]
+	// An object of an unlisted kind is kept if it was created no later than taken.
+	unlisted sets.Set[schema.GroupResource]
 	taken    time.Time
-	// matched is when the cluster last held nothing but the baseline. Reset needs to look
-	// only at what has been written since.
-	matched *atomic.Pointer[time.Time]
-	// launched is set if the Baseline came from LaunchersBaseline.
+	// launched is set if the Baseline came from TakeLaunchersBaseline.
 	launched bool
+
+	mu sync.Mutex
+	// lists holds the API server's answers until the first Reset, so that a suite without
+	// one never pays for decoding them.
+	lists   map[kube.Kind][]byte
+	entries entries
+	pins    []pin
+	// names has the name of each UID that an entry has ever had.
+	names map[types.UID]name
+	// matched is when the cluster last held nothing but the baseline and the watched objects, such as
+	// those that controllers had made for it. Reset needs to look only at those, and at what has
+	// been written since.
+	matched time.Time
+	watched []kube.Object
 }
 
-// LaunchersBaseline returns the baseline for a cluster that another launcher, such as plain
-// envtest, sets up. There is no way to tell when the launcher has finished installing things. So
-// this baseline keeps what the API server created, and every CRD and webhook configuration.
-func LaunchersBaseline() Baseline {
-	return Baseline{namespaces: sets.New(systemNamespaces()...), launched: true, matched: startingAt(time.Time{})}
+// A name identifies an object across deletions, and whatever version it is read at.
+type name struct {
+	resource schema.GroupResource
+	types.NamespacedName
 }
 
-func startingAt(first time.Time) *atomic.Pointer[time.Time] {
-	var latest atomic.Pointer[time.Time]
-	latest.Store(&first)
-	return &latest
+func nameOf(o kube.Object) name {
+	return name{resource: o.Kind.GroupResource(), NamespacedName: types.NamespacedName{Namespace: o.Namespace, Name: o.Name}}
+}
+
+func namespaceName(namespace string) name {
+	return nameOf(kube.Named(kube.NamespaceKind(), "", namespace))
+}
+
+// An entry is one object of a Baseline. Its resource version is the last that needed no undoing.
+type entry struct {
+	kube.Object
+	// content is the whole object. Without it, the object is kept if it exists, but never restored.
+	content json.RawMessage
+}
+
+type entries map[name]entry
+
+func newEntry(kind kube.Kind, content json.RawMessage) (entry, error) {
+	var object struct{ Metadata metav1.ObjectMeta }
+	if err := json.Unmarshal(content, &object); err != nil {
+		return entry{}, fmt.Errorf("decode a %s: %w", kind.Name, err)
+	}
+	e := entry{Object: kube.Object{Kind: kind, ObjectMeta: object.Metadata}, content: content}
+	if e.Terminating() || isEvent(e.Object) {
+		e.content = nil
+	}
+	return e, nil
+}
+
+// comesBack reports whether Reset creates the object again if it is missing.
+func (e entry) comesBack() bool { return e.content != nil && !isReplaceable(e.Object) }
+
+// A pin adds objects to a Baseline for a while.
+type pin struct {
+	label   string
+	entries entries
 }
 
 // TakeBaseline returns a Baseline of every object that exists now.
-func TakeBaseline(ctx context.Context, client *kube.Client) (Baseline, error) {
-	began := time.Now()
+func TakeBaseline(ctx context.Context, client *kube.Client) (*Baseline, error) {
+	return takeBaseline(ctx, client, func(kube.Kind) bool { return true })
+}
+
+// TakeLaunchersBaseline returns the baseline for a cluster that another launcher, such as plain
+// envtest, sets up. There is no way to tell when the launcher has finished installing things. So
+// this baseline has what the control plane made, and keeps every CRD and webhook configuration as it is.
+func TakeLaunchersBaseline(ctx context.Context, client *kube.Client) (*Baseline, error) {
+	b, err := takeBaseline(ctx, client, hasBuiltInObjects)
+	if err != nil {
+		return nil, err
+	}
+	b.launched, b.matched = true, time.Time{}
+	clear(b.unlisted)
+	return b, nil
+}
+
+func takeBaseline(ctx context.Context, client *kube.Client, wanted func(kube.Kind) bool) (*Baseline, error) {
+	b := newBaseline()
 	api, err := client.Discover(ctx)
 	if err != nil {
-		return Baseline{}, err
+		return nil, err
 	}
-	listing := client.List(ctx, api.Kinds, "")
-	b := Baseline{uids: sets.New[types.UID](), namespaces: sets.New[string](), unlisted: sets.New[kube.Kind](), taken: time.Now(), matched: startingAt(began)}
-	// The API server creates these in the background, so some may not exist yet.
-	b.namespaces.Insert(systemNamespaces()...)
-	for _, o := range listing.Objects {
-		b.uids.Insert(o.UID)
-		if o.Kind.Is("namespaces") {
-			b.namespaces.Insert(o.Name)
+	kinds := slices.DeleteFunc(api.Kinds, func(kind kube.Kind) bool { return !wanted(kind) })
+	lists, failures := client.ListJSON(ctx, kinds)
+	if err := ctx.Err(); err != nil {
+		return nil, err
+	}
+	b.taken = time.Now()
+	for i, list := range lists {
+		if list != nil {
+			b.lists[kinds[i]] = list
 		}
 	}
-	for _, failed := range listing.Failed {
-		b.unlisted.Insert(failed.Kind)
+	for _, failed := range failures {
+		b.unlisted.Insert(failed.Kind.GroupResource())
 	}
 	return b, nil
 }
 
-// keeps reports whether an object is in the baseline, or maintained by the control plane.
-func (b Baseline) keeps(o kube.Object, c Cluster) bool {
-	switch {
-	case o.Namespace != "" && !b.namespaces.Has(o.Namespace):
-		return false
-	case b.uids.Has(o.UID), c.Nodes != nil && c.Nodes.Provides(o):
-		return true
-	case b.unlisted.Has(o.Kind) && !o.CreationTimestamp.After(b.taken):
-		return true
-	case o.Kind.Is("namespaces"):
-		return slices.Contains(systemNamespaces(), o.Name)
-	case o.Kind.Is("serviceaccounts") && o.Name == kube.DefaultAccount:
-		return c.Status(controllers.ServiceAccount).Runs()
-	case o.Kind.Is("configmaps") && o.Name == kube.RootCAName:
-		return c.Status(controllers.RootCAPublisher).Runs()
-	case o.Kind.Is("endpointslices.discovery.k8s.io") && o.Namespace == metav1.NamespaceDefault && o.Labels["kubernetes.io/service-name"] == "kubernetes":
-		return true
-	case o.Kind.Name == "Event":
-		return false
-	case b.launched:
-		return o.Kind.Is(kube.CRDResource) || strings.HasSuffix(o.Kind.Name, "WebhookConfiguration") || slices.ContainsFunc(o.ManagedFields, byAPIServer)
+func newBaseline() *Baseline {
+	return &Baseline{
+		unlisted: sets.New[schema.GroupResource](), lists: map[kube.Kind][]byte{},
+		entries: entries{}, names: map[types.UID]name{}, matched: time.Now(),
 	}
-	// If only the API server has written an object, such as its lease, the API server maintains it.
-	writers := slices.DeleteFunc(slices.Clone(o.ManagedFields), func(entry metav1.ManagedFieldsEntry) bool { return entry.Subresource != "" })
-	return len(writers) > 0 && !slices.ContainsFunc(writers, func(entry metav1.ManagedFieldsEntry) bool { return !byAPIServer(entry) })
 }
 
-func byAPIServer(entry metav1.ManagedFieldsEntry) bool {
-	return entry.Subresource == "" && (entry.Manager == "kube-apiserver" || strings.HasPrefix(entry.Manager, "api-priority-and-fairness"))
+// decode turns the lists into entries, unless that has been done. The caller must hold b.mu.
+func (b *Baseline) decode() error {
+	if len(b.lists) == 0 {
+		return nil
+	}
+	for kind, encoded := range b.lists {
+		var list struct{ Items []json.RawMessage }
+		if err := json.Unmarshal(encoded, &list); err != nil {
+			return fmt.Errorf("decode the list of %s: %w", kind.GroupResource(), err)
+		}
+		for _, item := range list.Items {
+			e, err := newEntry(kind, item)
+			if err != nil {
+				return err
+			}
+			if !b.launched || isBuiltIn(e.Object) {
+				b.add(b.entries, e)
+			}
+		}
+	}
+	clear(b.lists)
+	// What was on its way out with its namespace must not be brought back.
+	for key, e := range b.entries {
+		if e.Namespace != "" && b.entries[namespaceName(e.Namespace)].content == nil {
+			e.content = nil
+			b.entries[key] = e
+		}
+	}
+	return nil
 }
 
-func systemNamespaces() []string {
-	return []string{metav1.NamespaceDefault, metav1.NamespaceSystem, metav1.NamespacePublic, corev1.NamespaceNodeLease}
+func (b *Baseline) add(to entries, e entry) {
+	to[nameOf(e.Object)] = e
+	b.names[e.UID] = nameOf(e.Object)
+}
+
+// current returns a copy of the entries, with the pinned ones in place of any others of their names.
+func (b *Baseline) current() (entries, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	err := b.decode()
+	all := maps.Clone(b.entries)
+	for _, p := range b.pins {
+		maps.Copy(all, p.entries)
+	}
+	return all, err
+}
+
+// update replaces the entry of e's name, if there is one.
+func (b *Baseline) update(e entry) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for _, p := range slices.Backward(b.pins) {
+		if _, pinned := p.entries[nameOf(e.Object)]; pinned {
+			b.add(p.entries, e)
+			return
+		}
+	}
+	if _, known := b.entries[nameOf(e.Object)]; known {
+		b.add(b.entries, e)
+	}
+}
+
+// nameOfUID returns the name of the entry that has or had a UID.
+func (b *Baseline) nameOfUID(uid types.UID) (name, bool) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	key, known := b.names[uid]
+	return key, known
+}
+
+// Pin adds some objects to the baseline as they are now, with their namespaces. They replace the
+// objects that were pinned with the same label.
+func (b *Baseline) Pin(ctx context.Context, client *kube.Client, label string, objects []kube.Object) error {
+	for _, o := range objects {
+		if o.Namespace != "" {
+			objects = append(objects, kube.Named(kube.NamespaceKind(), "", o.Namespace))
+		}
+	}
+	read := entries{}
+	for _, o := range objects {
+		if _, done := read[nameOf(o)]; done {
+			continue
+		}
+		content, err := client.Whole(o).Get(ctx, o.Name, metav1.GetOptions{})
+		if err != nil {
+			return fmt.Errorf("read %s: %w", o, err)
+		}
+		read[nameOf(o)], err = entryOf(o.Kind, content)
+		if err != nil {
+			return err
+		}
+	}
+	b.Unpin(label)
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if err := b.decode(); err != nil {
+		return err
+	}
+	p := pin{label: label, entries: entries{}}
+	for key, e := range read {
+		if _, known := b.entries[key]; !known || !e.Kind.Is("namespaces") {
+			b.add(p.entries, e)
+		}
+	}
+	b.pins = append(b.pins, p)
+	return nil
+}
+
+// Unpin undoes Pin.
+func (b *Baseline) Unpin(label string) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	i := slices.IndexFunc(b.pins, func(p pin) bool { return p.label == label })
+	if i < 0 {
+		return
+	}
+	// Nothing need be written for these to differ from the baseline, so have Reset look at them.
+	for _, e := range b.pins[i].entries {
+		b.watched = append(b.watched, e.Object)
+	}
+	b.pins = slices.Delete(b.pins, i, i+1)
+}
+
+// Retake has the baseline hold those of some objects that it has as they are now, or not at all.
+func (b *Baseline) Retake(ctx context.Context, client *kube.Client, objects []kube.Object) error {
+	held, err := b.current()
+	if err != nil {
+		return err
+	}
+	return kube.ForEach(objects, func(o kube.Object) error {
+		e, known := held[nameOf(o)]
+		if !known {
+			return nil
+		}
+		now, err := client.Whole(e.Object).Get(ctx, o.Name, metav1.GetOptions{})
+		if apierrors.IsNotFound(err) {
+			e.content, err = nil, nil
+		} else if err == nil {
+			e, err = entryOf(e.Kind, now)
+		}
+		if err == nil {
+			b.update(e)
+		}
+		return err
+	})
+}
+
+// lastMatch returns the time from which Reset must look at writes, and what else it must look at.
+func (b *Baseline) lastMatch() (time.Time, []kube.Object) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.matched, slices.Clone(b.watched)
+}
+
+func (b *Baseline) noteMatch(at time.Time, watched []kube.Object) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	b.matched, b.watched = at, watched
 }

@@ -6,156 +6,250 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
-	admissionv1 "k8s.io/api/admissionregistration/v1"
-	corev1 "k8s.io/api/core/v1"
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/utils/ptr"
+
+	"encoding/json"
+
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 const (
-	maxObstacles = 30
-	// policyRefresh is how long Reset waits after removing an admission policy. The API
-	// server reloads its policies only once a second, and gives no sign that it has.
+	// firstPatience limits a request at the start of a Reset. The limit grows with the time taken,
+	// so a request that hangs is soon tried again, and one that is only slow gets through.
+	firstPatience = 2 * time.Second
+
+	// Nothing signals that a change has taken effect, so Reset stays for a while after these.
+	// cacheLag is for the API server's admission to see a changed object.
+	cacheLag = 100 * time.Millisecond
+	// reactionTime is for a controller to act on a restored workload, or on an owner that has gone.
+	reactionTime = time.Second
+	// policyRefresh is for admission policies, which the API server reloads only once a second.
 	policyRefresh = 1200 * time.Millisecond
 )
 
-// Reset removes every object that is neither in the baseline nor maintained by
-// the control plane, and restores any simulated nodes.
-func (s *Sweeper) Reset(ctx context.Context, baseline Baseline) error {
+// Reset makes the cluster match the baseline. It removes every other object, undoes the changes to
+// the kept ones, and brings back those that were deleted. It leaves to the control plane what that
+// maintains, and to controllers what they make for kept objects.
+func (s *Sweeper) Reset(ctx context.Context, baseline *Baseline) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	r := reset{Sweeper: s, baseline: baseline, objects: tracker{Sweeper: s, since: *baseline.matched.Load()}}
-	// obstacle is what blocked the last attempt that the deadline did not cut short.
-	var obstacle error
-	var policySeen time.Time
-	err := kube.Poll(ctx, func() (bool, error) {
-		left, complete, err := r.pass(ctx)
-		if ctx.Err() == nil {
-			obstacle = errors.Join(err, remaining(left))
+	r := newReset(s, baseline)
+	err := r.run(ctx)
+	if r.releaseCollector != nil {
+		if failure := r.releaseCollector(ctx); err == nil {
+			err = failure
 		}
-		if slices.ContainsFunc(left, isAdmissionPolicy) {
-			policySeen = time.Now()
-		}
-		return complete && len(left) == 0 && err == nil && time.Since(policySeen) > policyRefresh, nil
-	})
-	if err != nil && obstacle != nil {
-		lines := strings.Split(obstacle.Error(), "\n")
-		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(lines[:min(len(lines), maxObstacles)], "\n  "))
-	} else if err != nil {
-		return err
 	}
-	if baseline.matched.Store(&r.objects.since); s.Nodes == nil {
-		return nil
-	}
-	// This comes last, since a test's webhook or policy could have refused it.
-	return s.Nodes.Restore(ctx)
+	return err
 }
 
-func isAdmissionPolicy(o kube.Object) bool {
-	return o.Kind.Group == admissionv1.GroupName && strings.Contains(o.Kind.Name, "AdmissionPolicy")
-}
-
-func remaining(left []kube.Object) error {
-	if len(left) == 0 {
-		return nil
-	}
-	return fmt.Errorf("%d objects remain, such as %s; is a webhook keeping it, or a controller re-creating it?", len(left), left[0])
-}
-
+// A reset is one call of Reset.
 type reset struct {
 	*Sweeper
-	baseline Baseline
-	objects  tracker
+	// Each pass renews the planner's entries and API.
+	planner
+	objects tracker
+	began   time.Time
+	// releaseCollector is set once the garbage collector is held.
+	releaseCollector func(context.Context) error
+	// left is the work that the last pass found, and obstacle is what blocked the last pass that
+	// the deadline did not cut short.
+	left     plan
+	obstacle error
+	// cleared is set if the pass found nothing to remove.
+	cleared bool
+
+	// mu guards what follows, because a pass works on many objects at once.
+	mu sync.Mutex
+	// Reset ends no sooner than quietUntil. Before admittedAt, it changes nothing but admission.
+	quietUntil, admittedAt time.Time
+	// written holds the kept objects that have been written.
+	written  sets.Set[name]
+	restores map[types.UID]int
+	// loosened holds the names of the CRDs that have been loosened.
+	loosened sets.Set[string]
 }
 
-// pass takes the next step in removing each unwanted object, and returns those objects.
-// complete reports whether the search covered the whole cluster. Only then does an empty
-// result mean that the reset is done.
-func (r *reset) pass(ctx context.Context) (unwanted []kube.Object, complete bool, _ error) {
-	api, err := r.Client.Discover(ctx)
-	if err != nil {
-		return nil, false, err
+func newReset(s *Sweeper, baseline *Baseline) *reset {
+	since, watched := baseline.lastMatch()
+	return &reset{
+		Sweeper: s, began: time.Now(), restores: map[types.UID]int{}, written: sets.New[name](), loosened: sets.New[string](),
+		planner: planner{baseline: baseline, status: s.Status, provided: s.Nodes.Provides, removed: map[litter]sets.Set[types.UID]{}},
+		objects: tracker{Sweeper: s, since: since, watched: watched},
 	}
-	listing := r.objects.look(ctx, api, r.Writes.Works(ctx, r.Client))
-	unwanted = kube.Filter(listing.Objects, func(o kube.Object) bool { return !r.baseline.keeps(o, r.Cluster) })
-	removable, err := r.disown(ctx, listing.Objects, unwanted)
-	errs := []error{err, kube.ForEach(removable, func(o kube.Object) error { return r.remove(ctx, o) })}
-	for _, failed := range listing.Failed {
-		errs = append(errs, failed, r.dropConversion(ctx, failed.Kind))
-	}
-	r.objects.advance(listing, unwanted)
-	return unwanted, listing.complete, errors.Join(errs...)
 }
 
-// disown removes references to unwanted owners from the objects that are kept, so that the garbage
-// collector does not delete those too. It returns the unwanted objects that are now safe to remove.
-func (r *reset) disown(ctx context.Context, objects, unwanted []kube.Object) ([]kube.Object, error) {
-	going := sets.New[types.UID]()
-	for _, o := range unwanted {
-		going.Insert(o.UID)
-	}
-	isGoing := func(owner metav1.OwnerReference) bool { return going.Has(owner.UID) }
-	adopted := kube.Filter(objects, func(o kube.Object) bool { return !going.Has(o.UID) && slices.ContainsFunc(o.OwnerReferences, isGoing) })
-	err := kube.ForEach(adopted, func(o kube.Object) error {
-		return r.Client.SetOwners(ctx, o, slices.DeleteFunc(slices.Clone(o.OwnerReferences), isGoing), metav1.PatchOptions{})
+func (r *reset) run(ctx context.Context) error {
+	err := kube.Poll(ctx, func() (bool, error) {
+		done, obstacle := r.pass(ctx)
+		if ctx.Err() == nil {
+			r.obstacle = obstacle
+		}
+		return done, nil
 	})
 	if err != nil {
-		for _, o := range adopted {
-			for _, owner := range o.OwnerReferences {
-				going.Delete(owner.UID)
-			}
-		}
+		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(unfinished(r.left, r.obstacle), "\n  "))
 	}
-	return kube.Filter(unwanted, func(o kube.Object) bool { return going.Has(o.UID) }), err
+	r.baseline.noteMatch(r.objects.since, r.objects.watched)
+	// This comes last, since a test's webhook or policy could have refused it.
+	return r.Nodes.Restore(ctx)
 }
 
-func (r *reset) remove(ctx context.Context, o kube.Object) error {
-	if !o.Terminating() || o.InGracePeriod() {
-		return r.Client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
+func (r *reset) patient(ctx context.Context) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(ctx, firstPatience+time.Since(r.began))
+}
+
+// pass takes the next step for each object that differs from the baseline. It reports whether
+// there was none.
+func (r *reset) pass(ctx context.Context) (done bool, _ error) {
+	found, err := r.look(ctx)
+	if err != nil {
+		return false, err
 	}
-	// Keep a CRD's clean-up finalizer. Without it, the CRD's objects would stay in etcd,
-	// and reappear under a new CRD of the same name.
-	needed := slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool {
-		return !o.Kind.Is(kube.CRDResource) || name != apiextensionsv1.CustomResourceCleanupFinalizer
-	})
-	if len(needed) < len(o.Finalizers) {
-		// If a test has finalized a namespace by hand, the objects left in it cannot be changed
-		// until the namespace exists again. A later attempt removes the namespace again.
-		if o.Namespace != "" {
-			if err := r.Client.EnsureNamespace(ctx, o.Namespace); err != nil {
-				return err
-			}
-		}
-		return r.Client.SetFinalizers(ctx, o, needed, metav1.PatchOptions{})
+	p := r.plan(found)
+	if len(found.Failed) == 0 || len(p.objects()) > 0 {
+		r.left = p
 	}
-	if !o.Kind.Is("namespaces") {
+	r.cleared = len(p.remove)+len(p.disown) == 0
+	r.objects.advance(found, p.objects())
+	if found.complete && len(found.Failed) == 0 {
+		r.objects.watched = p.made
+	}
+	if err := r.protect(p); err != nil {
+		return false, err
+	}
+
+	var errs []error
+	for _, failed := range found.Failed {
+		errs = append(errs, failed, r.loosenUnwanted(ctx, failed.Kind))
+	}
+	// A test's webhooks and policies go first, because they could refuse or hold up the rest.
+	err = r.carryOut(ctx, p.only(isAdmission))
+	if err == nil && time.Now().After(r.admittedAt) {
+		err = r.carryOut(ctx, p.only(func(o kube.Object) bool { return !isAdmission(o) }))
+	}
+	err = errors.Join(append(errs, err, r.awaitKinds())...)
+	settled := found.complete && !r.objects.suspicious && found.began.After(r.quietUntil)
+	return settled && r.cleared && len(p.recreate) == 0 && err == nil, err
+}
+
+func (r *reset) look(ctx context.Context) (view, error) {
+	ctx, cancel := r.patient(ctx)
+	defer cancel()
+	var err error
+	r.entries, err = r.baseline.current()
+	if err != nil {
+		return view{}, err
+	}
+	r.api, err = r.Client.Discover(ctx)
+	if err != nil {
+		return view{}, err
+	}
+	return r.objects.look(ctx, r.api, r.Writes.Works(ctx, r.Client)), nil
+}
+
+// protect keeps the objects of the baseline from being lost along with others.
+func (r *reset) protect(p plan) error {
+	lostOwners := r.entries.hasDependents(kube.UIDs(p.lost))
+	// The audit log does not say what has gone with a namespace or a CRD, or is about to go with an owner.
+	if lostOwners || slices.ContainsFunc(p.lost, holdsObjects) {
+		r.objects.suspicious = true
+	}
+	if len(p.disown) > 0 {
+		r.stayFor(reactionTime)
+	}
+	// A running operator may set a reference again after it has been removed. It stops doing so only
+	// once the owner is gone, and by then the garbage collector would have acted.
+	if r.releaseCollector != nil || !lostOwners && len(p.disown) == 0 {
 		return nil
 	}
-	r.Sweep(o)
-	namespace, err := r.Client.CoreV1().Namespaces().Get(ctx, o.Name, metav1.GetOptions{})
-	if err != nil || namespace.UID != o.UID || slices.Contains(namespace.Spec.Finalizers, corev1.FinalizerKubernetes) {
-		return nil //nolint:nilerr // The next pass sees whether it is still there.
+	release, err := r.HoldCollector()
+	if err != nil {
+		return err
 	}
-	namespace.Spec.Finalizers = nil
-	_, err = r.Client.CoreV1().Namespaces().Finalize(ctx, namespace, metav1.UpdateOptions{})
-	return err
+	r.releaseCollector = release
+	return nil
 }
 
-// dropConversion makes the objects of an unwanted CRD readable when its webhook is gone.
-func (r *reset) dropConversion(ctx context.Context, kind kube.Kind) error {
-	crds := r.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions()
-	crd, err := crds.Get(ctx, kind.GroupResource().String(), metav1.GetOptions{})
-	if err != nil || r.baseline.uids.Has(crd.UID) || r.baseline.launched || kube.ConversionWebhook(crd) == "" {
-		return nil //nolint:nilerr // The failure to list is reported already.
+func holdsObjects(o kube.Object) bool { return o.Kind.Is("namespaces") || o.Kind.Is(kube.CRDResource) }
+
+// awaitKinds returns an error until every kept CRD that Reset has written is served again.
+func (r *reset) awaitKinds() error {
+	for key := range r.written {
+		e := r.entries[key]
+		if kind, served := kindDefinedBy(e); served && !r.api.Serves(kind) {
+			r.objects.suspicious = true
+			return fmt.Errorf("%s: its kind is not served yet", e.Object)
+		}
 	}
-	crd.Spec.Conversion = nil
-	_, err = crds.Update(ctx, crd, metav1.UpdateOptions{})
-	return err
+	return nil
+}
+
+// kindDefinedBy returns the kind of an entry that is a CRD, and whether that serves any version.
+func kindDefinedBy(e entry) (schema.GroupVersionKind, bool) {
+	var crd apiextensionsv1.CustomResourceDefinition
+	if !e.Kind.Is(kube.CRDResource) || json.Unmarshal(e.content, &crd) != nil {
+		return schema.GroupVersionKind{}, false
+	}
+	kind := kube.KindOf(&crd)
+	return kind.GroupKind().WithVersion(kind.Version), kind.Version != ""
+}
+
+func (r *reset) carryOut(ctx context.Context, p plan) error {
+	forEach := func(objects []kube.Object, do func(context.Context, kube.Object) error) error {
+		return kube.ForEach(objects, func(o kube.Object) error {
+			ctx, cancel := r.patient(ctx)
+			defer cancel()
+			return do(ctx, o)
+		})
+	}
+	disownErr := forEach(p.disown, func(ctx context.Context, o kube.Object) error {
+		return r.Client.SetOwners(ctx, o, o.OwnerReferences, metav1.PatchOptions{})
+	})
+	// If that is refused for good, the owner must stay, or the kept object would follow it.
+	refused := disownErr != nil && !apierrors.IsConflict(disownErr)
+	inUse := sets.New[string]()
+	for _, o := range p.remove {
+		inUse.Insert(crdName(o.Kind).Name)
+	}
+	isInUse := func(o kube.Object) bool { return o.Kind.Is(kube.CRDResource) && inUse.Has(o.Name) }
+	// A CRD that is deleted before its objects takes five seconds to notice that they have gone.
+	remove := kube.Filter(p.remove, func(o kube.Object) bool { return !isInUse(o) && (!refused || !p.ownersGoing.Has(o.UID)) })
+	inspect := kube.Filter(p.inspect, func(o kube.Object) bool { return !isInUse(o) || !r.loosened.Has(o.Name) })
+	r.noteRemoved(remove)
+	return errors.Join(disownErr, forEach(remove, r.remove), forEach(inspect, r.restore), forEach(p.recreate, r.recreate))
+}
+
+// noteWrite has Reset stay until a write to an object has taken effect.
+func (r *reset) noteWrite(o kube.Object) {
+	lag := cacheLag
+	if o.Kind.IsWorkload() {
+		lag = reactionTime
+	} else if isAdmission(o) && strings.Contains(o.Kind.Name, "AdmissionPolicy") {
+		lag = policyRefresh
+	}
+	r.stayFor(lag)
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.written.Insert(nameOf(o))
+	if until := time.Now().Add(lag); isAdmission(o) && until.After(r.admittedAt) {
+		r.admittedAt = until
+	}
+}
+
+func (r *reset) stayFor(lag time.Duration) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if until := time.Now().Add(lag); until.After(r.quietUntil) {
+		r.quietUntil = until
+	}
 }

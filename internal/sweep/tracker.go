@@ -48,6 +48,12 @@ type view struct {
 	began    time.Time
 }
 
+// shows reports whether the view would have an object if that existed.
+func (v view) shows(o kube.Object) bool {
+	failed := func(failure kube.ListError) bool { return failure.Kind.GroupResource() == o.Kind.GroupResource() }
+	return v.search.Covers(o) && !slices.ContainsFunc(v.Failed, failed)
+}
+
 // look finds the objects. logged says whether the audit log has just been seen to work.
 func (t *tracker) look(ctx context.Context, api kube.API, logged bool) view {
 	v := view{began: time.Now()}

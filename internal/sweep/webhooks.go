@@ -25,6 +25,19 @@ type Webhooks struct {
 	CA []byte
 }
 
+// Objects returns what Remove may delete or change.
+func (w Webhooks) Objects() (objects []kube.Object) {
+	add := func(kind kube.Kind, names []string) {
+		for _, name := range names {
+			objects = append(objects, kube.Named(kind, "", name))
+		}
+	}
+	add(kube.Kind{GroupVersionResource: admissionv1.SchemeGroupVersion.WithResource("mutatingwebhookconfigurations")}, w.Mutating)
+	add(kube.Kind{GroupVersionResource: admissionv1.SchemeGroupVersion.WithResource("validatingwebhookconfigurations")}, w.Validating)
+	add(kube.CRDKind(), w.Converting)
+	return objects
+}
+
 // Remove removes the webhooks, which nobody will serve any more.
 func (w Webhooks) Remove(ctx context.Context, c *kube.Client) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)

@@ -3,6 +3,8 @@ package testkit
 
 import (
 	"context"
+	"errors"
+	"flag"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
@@ -79,6 +81,9 @@ func runTests(m *testing.M, after func() error) (int, error) {
 		if err := os.Setenv(name, value); err != nil {
 			return 0, err
 		}
+	}
+	if err := economize(); err != nil {
+		return 0, err
 	}
 	status := m.Run()
 	if after != nil {
@@ -184,7 +189,7 @@ func Entries(t testing.TB, dir string) []string {
 func Go(t testing.TB, args ...string) string {
 	t.Helper()
 	cmd := exec.Command("go", args...)
-	cmd.Dir = root
+	cmd.Dir, cmd.Env = root, append(cmd.Environ(), "GOMAXPROCS=")
 	var stderr strings.Builder
 	cmd.Stderr = &stderr
 	output, err := cmd.Output()
@@ -192,4 +197,13 @@ func Go(t testing.TB, args ...string) string {
 		t.Fatalf("go %s: %v\n%s", strings.Join(args, " "), err, &stderr)
 	}
 	return string(output)
+}
+
+// economize has the servers that tests start use less CPU time, for more memory. Several run
+// at once, so none needs a second core. Benchmarks get the servers as users do.
+func economize() error {
+	if flag.Parse(); flag.Lookup("test.bench").Value.String() != "" {
+		return nil
+	}
+	return errors.Join(os.Setenv("GOGC", "400"), os.Setenv("GOMAXPROCS", "1"))
 }

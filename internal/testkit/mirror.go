@@ -48,6 +48,15 @@ func RealFiles(t testing.TB, names ...string) Files {
 	return files
 }
 
+// Wrappers returns scripts that run the named real binaries, which are too large to copy for each test.
+func Wrappers(names ...string) Files {
+	files := Files{}
+	for _, name := range names {
+		files[name] = []byte("#!/bin/sh\nexec '" + filepath.Join(assets, name) + "' \"$@\"\n")
+	}
+	return files
+}
+
 // Script returns a stand-in that only reports a version. It serves where a test
 // is about the transfer or the choice of version, and runs no cluster.
 func Script(name, version string) string {

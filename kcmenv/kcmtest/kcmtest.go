@@ -74,14 +74,14 @@ func ReportOnFailure(t T, env *kcmenv.Environment) {
 	if c == nil {
 		return
 	}
-	window := c.Reporter().Open(testOf(t))
+	window := c.Reports().Open(testOf(t))
 	t.Cleanup(func() {
 		t.Helper()
 		// A test may have stopped the environment and started it again.
 		if now, err := access.Cluster(env); now == c {
 			reportIfFailed(t, c, window)
 		} else if err == nil {
-			reportIfFailed(t, now, now.Reporter().OpenAtStart(testOf(t)))
+			reportIfFailed(t, now, now.Reports().OpenAtStart(testOf(t)))
 		}
 	})
 }
@@ -137,7 +137,7 @@ func testOf(t T) report.Test {
 
 func limit(t T, c *cluster.Cluster) (context.Context, context.CancelFunc) {
 	timeout := ownTimeout
-	if c.Foreign() {
+	if c.Features().Foreign {
 		timeout = existingTimeout
 	}
 	if timed, ok := t.(interface{ Deadline() (time.Time, bool) }); ok {

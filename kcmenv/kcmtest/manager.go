@@ -31,7 +31,7 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	if c == nil {
 		return nil
 	}
-	test, namespaces := testOf(t), c.Reporter().Namespaces
+	test, namespaces := testOf(t), &c.Reports().Namespaces
 	namespaces.StopWaiting()
 	// The test's context will not do, because it ends before the cleanups that need the manager.
 	ctx, cancel := context.WithCancel(context.Background())
@@ -50,7 +50,7 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	run.start(ctx, mgr, options.WebhookServer, func(err error) {
 		// The cleanup may not run until many specs later. Log the error now, so that it
 		// appears in the output of the spec that it affects.
-		c.Reporter().Logger.Info("the manager from kcmtest.Manager has stopped", "reason", err.Error())
+		c.Reports().Logger.Info("the manager from kcmtest.Manager has stopped", "reason", err.Error())
 	})
 	if err := run.awaitReady(); err != nil {
 		t.Fatalf("start the manager: %v", cmp.Or(run.stop(), err))

@@ -35,7 +35,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 		t.Fatalf("create a namespace: %v", err)
 		return ""
 	}
-	window := c.Reporter().OpenNamespace(testOf(t), namespace.Name)
+	window := c.Reports().OpenNamespace(testOf(t), namespace.Name)
 	t.Cleanup(func() {
 		t.Helper()
 		defer window.Namespaces.End(namespace.Name)

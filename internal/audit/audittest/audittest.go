@@ -70,7 +70,7 @@ func (l Log) Responds(context.Context, time.Duration) bool {
 // "RESOURCE NAME" or "RESOURCE NAMESPACE/NAME", where RESOURCE may end in a subresource.
 func Done(user, verb, object string) audit.Event {
 	e := audit.Event{Verb: verb, RequestReceivedTimestamp: time.Now(), StageTimestamp: time.Now()}
-	e.User.Username = user
+	e.User.Username, e.UserAgent = user, "program/"+user
 	e.ResponseStatus.Code = http.StatusOK
 	if verb == "create" {
 		e.ResponseStatus.Code = http.StatusCreated

@@ -1,0 +1,68 @@
+package cluster
+
+import (
+	"context"
+	"slices"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/kcmenv/envtest-kcm/internal/attach"
+	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/plane"
+)
+
+// An ownStart has the steps for a cluster that kcmenv starts entirely.
+type ownStart struct {
+	localStart
+	plane *plane.Plane
+}
+
+func (s *ownStart) findBinaries(ctx context.Context) error {
+	return s.chooseBinaries(ctx, func(fetcher *binaries.Fetcher, request binaries.Request) (binaries.Result, error) {
+		return fetcher.Resolve(ctx, request)
+	})
+}
+
+func (s *ownStart) startPlane(ctx context.Context) error {
+	if err := s.useAudit(s.plane.OpenAudit(s.guard, s.logger)); err != nil {
+		return err
+	}
+	s.cleanups.push(s.plane.Stop)
+	server, err := s.plane.Start(ctx, s.planeOptions())
+	if err != nil {
+		return err
+	}
+	s.server = server
+	s.cleanups.push(s.plane.Uninstall)
+	return nil
+}
+
+// startControllers starts the controllers and takes the baseline. Where it can, it does both at
+// once, because the controllers spend most of their start waiting.
+func (s *ownStart) startControllers(ctx context.Context) error {
+	group, ctx := errgroup.WithContext(ctx)
+	if s.controllersCreateObjects() {
+		group.SetLimit(1)
+	}
+	group.Go(func() error { return take(ctx, s.controllers.Launch, s.nodes.AwaitStart) })
+	group.Go(func() error { return s.backend.TakeBaseline(ctx) })
+	return group.Wait()
+}
+
+// controllersCreateObjects reports whether the controllers may create objects as they start, which
+// belong in the baseline. The caller's flags may make them create service accounts or a lease.
+func (s *ownStart) controllersCreateObjects() bool {
+	creators := []string{controllers.ServiceAccount, controllers.RootCAPublisher}
+	return len(s.config.Manager.Args.AsStrings(nil)) > 0 || slices.ContainsFunc(creators, s.choice.Selection.Has)
+}
+
+// offer accepts guests if the kcmenv command started the cluster. A cluster that a test
+// started stays private to that test.
+func (s *ownStart) offer(context.Context) error {
+	s.started.Store(true)
+	if s.config.Verb != "" {
+		s.acceptGuests(attach.Port(s.server.Own))
+	}
+	return nil
+}
