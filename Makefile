@@ -16,9 +16,10 @@ export KUBEBUILDER_CONTROLPLANE_START_TIMEOUT ?= 2m
 example:
 	$(WITH_BINARIES) go test -count=1 -v ./examples/deletion
 
-# The tests mostly wait for controllers, so more of them than cores can run at once.
+# The tests often wait for controllers, so more than cores run at once, but an idle cluster costs CPU time too.
+# The longest packages go first.
 test:
-	$(WITH_BINARIES) go test -count=1 -parallel=6 -timeout=20m $(TESTFLAGS) ./...
+	$(WITH_BINARIES) go test -count=1 -p=3 -parallel=3 -timeout=20m $(TESTFLAGS) ./kcmenv/... ./...
 
 bench:
 	$(WITH_BINARIES) go test -run='^$$' -bench='$(BENCH)' -benchtime=$(ROUNDS)x -timeout=2h ./kcmenv

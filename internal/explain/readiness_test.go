@@ -1,0 +1,102 @@
+package explain
+
+import (
+	"strings"
+	"testing"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"sigs.k8s.io/yaml"
+
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
+)
+
+// parse returns an object at generation 2. kind is as in "apps/v1 Deployment".
+func parse(t *testing.T, kind, content string) subject {
+	apiVersion, name, _ := strings.Cut(kind, " ")
+	object := &unstructured.Unstructured{}
+	kit.Must(t, yaml.Unmarshal([]byte("{apiVersion: "+apiVersion+", kind: "+name+", metadata: {generation: 2}, "+content+"}"), object))
+	resource, _ := meta.UnsafeGuessKindToResource(object.GroupVersionKind())
+	return subjectOf(kube.Kind{GroupVersionResource: resource, Name: name}, object)
+}
+
+func TestJudge(t *testing.T) {
+	const (
+		deployment, statefulSet, job = "apps/v1 Deployment", "apps/v1 StatefulSet", "batch/v1 Job"
+		pod, claim, custom           = "v1 Pod", "v1 PersistentVolumeClaim", "example.com/v1 Widget"
+		twoReady                     = "status: {observedGeneration: 2, readyReplicas: 2, replicas: 2, "
+	)
+	for _, test := range []struct {
+		kind, content string
+		want          verdict
+	}{
+		{pod, "", verdict{lack: "Pending"}},
+		{pod, "status: {phase: Running, conditions: [{type: Ready, status: 'True'}]}", verdict{}},
+		{pod, "status: {phase: Succeeded}", verdict{}},
+		{pod, "status: {phase: Failed, conditions: [{type: Ready, status: 'True'}]}", verdict{lack: "Failed", final: true}},
+
+		{deployment, "", verdict{lack: "0 of 1 replicas are ready"}},
+		{deployment, "spec: {replicas: 2}, " + twoReady + "updatedReplicas: 2}", verdict{}},
+		{deployment, "spec: {replicas: 2, paused: true}, " + twoReady + "updatedReplicas: 1}", verdict{lack: "1 of 2 replicas are updated, and it is paused"}},
+		{deployment, "spec: {replicas: 1}, " + twoReady + "updatedReplicas: 2}", verdict{lack: "it has 2 replicas, and wants 1"}},
+		{deployment, "spec: {replicas: 2, minReadySeconds: 5}, " + twoReady + "updatedReplicas: 2}", verdict{lack: "0 of 2 replicas have been ready for minReadySeconds"}},
+		{deployment, "status: {readyReplicas: 1}", verdict{lack: "its status is for generation 0, and its spec is at generation 2", slight: true}},
+		{statefulSet, "spec: {replicas: 2, updateStrategy: {rollingUpdate: {partition: 1}}}, " + twoReady + "updatedReplicas: 1}", verdict{}},
+		{statefulSet, "spec: {replicas: 2, updateStrategy: {type: OnDelete}}, " + twoReady + "}", verdict{lack: "0 of 2 replicas are updated, and under OnDelete the rest wait to be deleted"}},
+		{"apps/v1 ReplicaSet", "spec: {replicas: 2}, " + twoReady + "}", verdict{}},
+		{"apps/v1 DaemonSet", "status: {desiredNumberScheduled: 3, numberReady: 2}", verdict{lack: "2 of 3 replicas are ready"}},
+
+		{job, "status: {active: 1}", verdict{lack: "not complete, with 1 active, 0 succeeded and 0 failed pods"}},
+		{job, "spec: {suspend: true}", verdict{lack: "not complete, and suspended"}},
+		{job, "status: {conditions: [{type: Complete, status: 'True'}]}", verdict{}},
+		{job, "status: {conditions: [{type: Failed, status: 'True', reason: Backoff}]}", verdict{lack: "Failed is True: Backoff", final: true}},
+		{"batch/v1 CronJob", "", verdict{}},
+
+		{claim, "status: {phase: Pending}", verdict{lack: "Pending, and not bound to a volume"}},
+		{claim, "spec: {resources: {requests: {storage: 2Gi}}}, status: {phase: Bound, capacity: {storage: 1Gi}}", verdict{lack: "its volume has not grown from 1Gi to 2Gi"}},
+		{"v1 Service", "spec: {type: LoadBalancer}", verdict{lack: "its load balancer has no address"}},
+
+		{custom, "", verdict{lack: "it has no Ready or Available condition; is its controller running?", slight: true}},
+		{custom, "status: {conditions: [{type: Available, status: 'True'}]}", verdict{}},
+		{custom, "status: {conditions: [{type: Ready, status: 'False', message: broken}]}", verdict{lack: "Ready is False: broken"}},
+		{custom, "status: {observedGeneration: 1, conditions: [{type: Ready, status: 'True'}]}", verdict{
+			lack: "Ready is True, but its status is for generation 1, and its spec is at generation 2; is its controller running?", slight: true,
+		}},
+	} {
+		if got := judge(parse(t, test.kind, test.content)); got != test.want {
+			t.Errorf("%s {%s}: got %+v, want %+v", test.kind, test.content, got, test.want)
+		}
+	}
+}
+
+func clusterWhere(state controllers.State, nodes, foreign bool) Cluster {
+	return Cluster{Nodes: nodes, Foreign: foreign, Status: func(name string) controllers.Status { return controllers.Status{Controller: name, State: state} }}
+}
+
+func TestCausesThatNeedNoRequest(t *testing.T) {
+	const unscheduled = "spec: {schedulerName: " + corev1.DefaultSchedulerName + "}"
+	for _, test := range []struct {
+		cluster             Cluster
+		kind, content, want string
+	}{
+		{clusterWhere(controllers.Off, false, false), "v1 Pod", unscheduled, "Pending, and not Ready, because there is no scheduler and no kubelet"},
+		{clusterWhere(controllers.Dead, true, false), "v1 Pod", unscheduled, "not scheduled, and kube-scheduler is dead"},
+		{clusterWhere(controllers.Working, true, false), "v1 Pod", "spec: {schedulerName: own}", `is its scheduler "own" running?`},
+		{clusterWhere(controllers.Working, false, true), "v1 Pod", unscheduled, "Pending; not scheduled yet"},
+		{
+			clusterWhere(controllers.Working, false, true), "v1 Pod",
+			"spec: {nodeName: a}, status: {phase: Failed, containerStatuses: [{name: main, state: {terminated: {exitCode: 3}}}]}", `Failed; container "main" exited with code 3`,
+		},
+		{clusterWhere(controllers.Off, false, false), "apps/v1 Deployment", "", "its controller is off, so set Nodes"},
+		{clusterWhere(controllers.Off, true, false), "batch/v1 Job", "", "job-controller is off; add +job"},
+		{clusterWhere(controllers.Working, true, false), "batch/v1 Job", "status: {active: 1, ready: 1}", "its pods run until they are told to exit"},
+		{clusterWhere(controllers.Off, false, false), "v1 PersistentVolumeClaim", "", "add +storage"},
+		{clusterWhere(controllers.Working, true, false), "v1 Service", "spec: {type: LoadBalancer, loadBalancerClass: own}", `its loadBalancerClass "own"`},
+	} {
+		s := parse(t, test.kind, test.content)
+		kit.WantText(t, newDiagnosis(test.cluster).cause(t.Context(), s, judge(s)), test.want)
+	}
+}
