@@ -48,7 +48,7 @@ func pages(t *testing.T) map[string]string {
 	paths, err := filepath.Glob("*.md")
 	kit.Must(t, err)
 	contents := map[string]string{}
-	for _, path := range append(paths, "../README.md", "../CONTRIBUTING.md") {
+	for _, path := range append(paths, "../README.md", "../CONTRIBUTING.md", "../CHANGELOG.md") {
 		contents[path] = kit.ReadFile(t, path)
 	}
 	return contents
