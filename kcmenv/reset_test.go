@@ -69,21 +69,26 @@ func TestReset(t *testing.T) {
 	c.Cascade("default")
 }
 
+// refuseByPolicy returns the binding, which is in force within a second or so.
+func refuseByPolicy(c kit.Client, resource string, operation admissionv1.OperationType) client.Object {
+	policy := &admissionv1.ValidatingAdmissionPolicy{ObjectMeta: kit.Meta("", "no-"+resource), Spec: admissionv1.ValidatingAdmissionPolicySpec{
+		MatchConstraints: &admissionv1.MatchResources{ResourceRules: []admissionv1.NamedRuleWithOperations{
+			{RuleWithOperations: validatingWebhook("", []string{resource}, operation).Webhooks[0].Rules[0]},
+		}},
+		Validations: []admissionv1.Validation{{Expression: "false"}},
+	}}
+	c.Add(policy)
+	return c.Add(&admissionv1.ValidatingAdmissionPolicyBinding{ObjectMeta: kit.Meta("", policy.Name), Spec: admissionv1.ValidatingAdmissionPolicyBindingSpec{
+		PolicyName: policy.Name, ValidationActions: []admissionv1.ValidationAction{admissionv1.Deny},
+	}})
+}
+
 func TestResetAfterAwkwardTests(t *testing.T) {
 	env, _ := spare.take(t)
 
 	t.Run("an admission policy is no longer enforced", func(t *testing.T) {
 		c := kit.NewClient(t, env.Config)
-		policy := &admissionv1.ValidatingAdmissionPolicy{ObjectMeta: kit.Meta("", "no-secrets"), Spec: admissionv1.ValidatingAdmissionPolicySpec{
-			MatchConstraints: &admissionv1.MatchResources{ResourceRules: []admissionv1.NamedRuleWithOperations{
-				{RuleWithOperations: validatingWebhook("", []string{"secrets"}, admissionv1.Create).Webhooks[0].Rules[0]},
-			}},
-			Validations: []admissionv1.Validation{{Expression: "false"}},
-		}}
-		c.Add(policy)
-		c.Add(&admissionv1.ValidatingAdmissionPolicyBinding{ObjectMeta: kit.Meta("", policy.Name), Spec: admissionv1.ValidatingAdmissionPolicyBindingSpec{
-			PolicyName: policy.Name, ValidationActions: []admissionv1.ValidationAction{admissionv1.Deny},
-		}})
+		refuseByPolicy(c, "secrets", admissionv1.Create)
 		create := func() error {
 			return c.Create(t.Context(), &corev1.Secret{ObjectMeta: kit.Meta("default", "s")}, client.DryRunAll)
 		}
@@ -93,6 +98,19 @@ func TestResetAfterAwkwardTests(t *testing.T) {
 		}
 		kit.Must(t, env.Reset(t.Context()))
 		kit.Must(t, create())
+	})
+
+	t.Run("a policy that has just gone is not taken for an immutable field", func(t *testing.T) {
+		c, kept := kit.NewClient(t, env.Config), clusterRole("system:heapster")
+		c.Merge(kept, `{"metadata": {"labels": {"a": "b"}}}`)
+		binding := refuseByPolicy(c, "clusterroles", admissionv1.Update)
+		kit.Eventually(t, func() error {
+			return kit.Lacks(fmt.Sprint(c.Update(t.Context(), kept.DeepCopy(), client.DryRunAll)), "no-clusterroles")
+		})
+		c.Remove(binding)
+		c.Remove(&admissionv1.ValidatingAdmissionPolicy{ObjectMeta: kit.Meta("", binding.GetName())})
+		kit.Must(t, env.Reset(t.Context()))
+		c.WantPresent(kept)
 	})
 
 	t.Run("a namespace that was finalized by hand", func(t *testing.T) {

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"fmt"
+	"strings"
 	"sync"
 	"testing"
 
@@ -34,7 +35,9 @@ func contentOf(t *testing.T, c kit.Client, object client.Object) string {
 	for _, field := range []string{"uid", "resourceVersion", "generation", "creationTimestamp", "managedFields"} {
 		unstructured.RemoveNestedField(stored.Object, "metadata", field)
 	}
-	unstructured.RemoveNestedField(stored.Object, "status", "conditions")
+	if kind.Kind == "CustomResourceDefinition" {
+		unstructured.RemoveNestedField(stored.Object, "status", "conditions")
+	}
 	encoded, err := json.Marshal(stored)
 	kit.Must(t, err)
 	return string(encoded)
@@ -52,8 +55,12 @@ func TestResetUndoesChangesToWhatItKeeps(t *testing.T) {
 		object client.Object
 		change func(kit.Client, client.Object)
 	}{
-		"a label is added":    {kit.Namespace("kube-public"), merge(`{"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d"}}}`)},
-		"a label is removed":  {clusterRole("system:discovery"), merge(`{"metadata": {"labels": null}}`)},
+		"a label is added":   {kit.Namespace("kube-public"), merge(`{"metadata": {"labels": {"a": "b"}, "annotations": {"c": "d"}}}`)},
+		"a label is removed": {clusterRole("system:discovery"), merge(`{"metadata": {"labels": null}}`)},
+		"a map's only key":   {clusterRole("system:kube-dns"), merge(`{"metadata": {"annotations": {"rbac.authorization.kubernetes.io/autoupdate": "false"}}}`)},
+		"a status is changed": {kit.Namespace("kube-system"), func(c kit.Client, object client.Object) {
+			kit.Must(t, c.Status().Patch(t.Context(), object, client.RawPatch(types.MergePatchType, []byte(`{"status": {"conditions": [{"type": "Odd", "status": "True"}]}}`))))
+		}},
 		"a list is changed":   {clusterRole("system:heapster"), merge(`{"rules": [{"apiGroups": [""], "resources": ["secrets"], "verbs": ["get"]}]}`)},
 		"a field is added":    {&corev1.ServiceAccount{ObjectMeta: kit.Meta("default", "default")}, merge(`{"automountServiceAccountToken": false}`)},
 		"a CRD is changed":    {kit.CRD("Widget"), merge(`{"spec": {"names": {"shortNames": ["wi"]}}}`)},
@@ -76,10 +83,13 @@ func TestResetUndoesChangesToWhatItKeeps(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			c := kit.NewClient(t, env.Config)
 			before := contentOf(t, c, test.object)
-			test.change(c, test.object)
-			kit.Must(t, env.Reset(t.Context()))
-			if after := contentOf(t, c, test.object); after != before {
-				t.Errorf("it was\n%s\nand is\n%s", before, after)
+			// The second time, the fields are those that Reset has written.
+			for round := range 2 {
+				test.change(c, test.object)
+				kit.Must(t, env.Reset(t.Context()))
+				if after := contentOf(t, c, test.object); after != before {
+					t.Errorf("in round %d it was\n%s\nand is\n%s", round, before, after)
+				}
 			}
 		})
 	}
@@ -115,21 +125,21 @@ func TestResetLeavesToTheControlPlaneWhatThatMaintains(t *testing.T) {
 	})
 }
 
-// keepAdopting acts as an operator that has one object own another, for as long as the first exists.
-func keepAdopting(t *testing.T, c kit.Client, owner, dependent client.Object) (stop func()) {
-	patch, err := json.Marshal(metav1.PartialObjectMetadata{ObjectMeta: metav1.ObjectMeta{OwnerReferences: []metav1.OwnerReference{c.Reference(owner)}}})
+// keepPatching acts as an operator that has its way with an object, for as long as another exists.
+func keepPatching(t *testing.T, c kit.Client, object client.Object, change metav1.ObjectMeta, while client.Object) (stop func()) {
+	patch, err := json.Marshal(metav1.PartialObjectMetadata{ObjectMeta: change})
 	kit.Must(t, err)
-	adopt := func(ctx context.Context) error {
-		return c.Patch(ctx, dependent.DeepCopyObject().(client.Object), client.RawPatch(types.MergePatchType, patch))
+	reconcile := func(ctx context.Context) error {
+		return c.Patch(ctx, object.DeepCopyObject().(client.Object), client.RawPatch(types.MergePatchType, patch))
 	}
-	kit.Must(t, adopt(t.Context()))
+	kit.Must(t, reconcile(t.Context()))
 	ctx, cancel := context.WithCancel(t.Context())
 	var running sync.WaitGroup
 	running.Add(1)
 	go func() {
 		defer running.Done()
-		for c.Get(ctx, client.ObjectKeyFromObject(owner), owner.DeepCopyObject().(client.Object)) == nil {
-			_ = adopt(ctx) // The dependent may be gone, which the test then finds.
+		for c.Get(ctx, client.ObjectKeyFromObject(while), while.DeepCopyObject().(client.Object)) == nil {
+			_ = reconcile(ctx) // The object may be gone, which the test then finds.
 		}
 	}()
 	return func() {
@@ -138,11 +148,29 @@ func keepAdopting(t *testing.T, c kit.Client, owner, dependent client.Object) (s
 	}
 }
 
+func TestAChangeThatAnOperatorKeepsMakingIsUndoneOnceItStops(t *testing.T) {
+	env, c := spare.take(t)
+	role := clusterRole("system:kube-dns")
+	before := contentOf(t, c, role)
+	stop := keepPatching(t, c, role, metav1.ObjectMeta{Labels: map[string]string{"set-by": "an-operator"}}, role)
+	defer stop()
+	kit.Eventually(t, func() error {
+		kit.Must(t, env.Reset(t.Context()))
+		return kit.Lacks(logged.String(), "Reset leaves a change to ClusterRole system:kube-dns")
+	})
+	stop()
+	kit.Eventually(t, func() error {
+		kit.Must(t, env.Reset(t.Context()))
+		return kit.Unless(contentOf(t, c, role) == before, "the label is still there")
+	})
+}
+
 func TestResetKeepsWhatAnOperatorKeepsAdopting(t *testing.T) {
 	env, c := spare.take(t)
 	role := clusterRole("system:heapster")
 	c.WantPresent(role)
-	defer keepAdopting(t, c, c.Add(kit.Custom("Gadget", "", "adopter")), clusterRole(role.Name))()
+	owner := c.Add(kit.Custom("Gadget", "", "adopter"))
+	defer keepPatching(t, c, clusterRole(role.Name), metav1.ObjectMeta{OwnerReferences: []metav1.OwnerReference{c.Reference(owner)}}, owner)()
 	kit.Must(t, env.Reset(t.Context()))
 	c.Cascade("default")
 	if !c.Exists(role) || len(role.OwnerReferences) > 0 {
@@ -153,6 +181,8 @@ func TestResetKeepsWhatAnOperatorKeepsAdopting(t *testing.T) {
 func TestAnAccountsConfigOutlastsReset(t *testing.T) {
 	env, c := spare.take(t)
 	const ns = "outlasting"
+	namespace := c.Add(kit.Namespace(ns))
+	c.Merge(namespace, `{"metadata": {"labels": {"set-by": "a-test"}}}`)
 	as := kit.NewClient(t, operator(t, env, ns, grant(t, "first", `{apiGroups: [""], resources: [secrets], verbs: [list]}`)))
 	list := func(into client.ObjectList) error { return as.List(t.Context(), into, client.InNamespace(ns)) }
 	made := c.Add(kit.ConfigMap(ns, "made"))
@@ -162,6 +192,15 @@ func TestAnAccountsConfigOutlastsReset(t *testing.T) {
 		kit.Must(t, list(&corev1.SecretList{}))
 	}
 	c.WantGone(made)
+	if now := contentOf(t, c, namespace); strings.Contains(now, "a-test") {
+		t.Errorf("the namespace is still %s", now)
+	}
+
+	// An account that has an owner is a test's own.
+	owned := c.Add(&corev1.ServiceAccount{ObjectMeta: kit.Meta("operand", "operator")}, c.Add(kit.ConfigMap(c.Add(kit.Namespace("operand")).GetName(), "owner")))
+	operator(t, env, "operand")
+	kit.Must(t, env.Reset(t.Context()))
+	c.WantGone(owned, kit.Namespace("operand"))
 
 	// The binding has another name this time, so nothing overwrites the first.
 	operator(t, env, ns, kit.WriteFile(t, t.TempDir()+"/rbac.yaml", `

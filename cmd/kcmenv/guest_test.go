@@ -104,8 +104,11 @@ func attachedToSuspended(t *testing.T, host upped) {
 			return kit.Lacks(fmt.Sprint(call()), `"kcmenv up"`, fmt.Sprint(host.Process.Pid), "suspended")
 		})
 	}
-	_, logged := attachTo(t, host.config, &kcmenv.Environment{})
-	kit.WantText(t, logged.String(), "kcmenv: the cluster is treated as one that kcmenv did not start", "suspended")
+	why := shell(t, host.kubeconfig, "why ns/default").begin()
+	_, err := (&kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: host.config}).Start()
+	kit.WantError(t, err, "the kcmenv that runs the cluster", "suspended")
+	why.succeeds()
+	kit.WantText(t, why.stderr.String(), "treated as one that kcmenv did not start", "suspended")
 	ended := make(chan error, 1)
 	go func() { ended <- calls.Wait() }()
 	select {

@@ -3,9 +3,11 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
+	"time"
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
@@ -83,6 +85,9 @@ func attachedAfterWorkloads(t *testing.T, host upped) {
 		}
 	}
 
+	kit.Must(t, errors.Join(env.SetPodState(t.Context(), web, kcmenv.PodUnready), env.Reset(t.Context())))
+	pods()
+
 	c.Merge(web, `{"spec": {"replicas": 3, "template": {"metadata": {"annotations": {"rolled": "yes"}}}}}`)
 	pods()
 	kit.Must(t, env.Reset(t.Context()))
@@ -99,6 +104,15 @@ func attachedAfterWorkloads(t *testing.T, host upped) {
 			t.Errorf("got %d pods after the deletion of %s", len(pods()), deleted.GetName())
 		}
 	}
+
+	// A Reset that fails half way must not make the next one overlook the rest.
+	c.Remove(kit.Namespace(ns))
+	c.AwaitGone(kit.Namespace(ns))
+	for limit := 5 * time.Millisecond; !c.Exists(kit.Namespace(ns)); limit += limit / 4 {
+		_ = env.Reset(kit.Within(t, limit))
+	}
+	kit.Must(t, env.Reset(t.Context()))
+	c.WantPresent(kit.ConfigMap(ns, settings.GetName()))
 	kit.Must(t, env.Stop())
 	kcmenvCall(t, nil, "reset", "--kubeconfig", host.kubeconfig).succeeds()
 	c.WantGone(kit.Namespace(ns))

@@ -15,14 +15,17 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
+// TreatedAsForeign is the warning for a cluster whose host cannot be attached to.
+const TreatedAsForeign = "the cluster is treated as one that kcmenv did not start"
+
 // Find connects to the host of the cluster that config points to, and returns nil if the
-// cluster has no host. client must authenticate as config's user. Errors that the host
+// cluster has no host, with an error if it may have one that does not answer. client must authenticate as config's user. Errors that the host
 // reports later go to logger. The caller must have the Guest leave.
 //
 // A host with the same port is only a candidate. To be accepted, it must report the same
 // UID for the default namespace as client sees, and the server at config's address must
 // present the certificate that the host expects and accept the host's credentials.
-func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger *logging.Logger) *Guest {
+func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger *logging.Logger) (_ *Guest, silent error) {
 	for _, path := range process.FindSockets(Port(config)) {
 		g := newGuest(path, logger)
 		err := g.prove(ctx, config, client)
@@ -30,13 +33,16 @@ func Find(ctx context.Context, config *rest.Config, client *kube.Client, logger 
 			err = g.openSession()
 		}
 		if err == nil {
-			return g
-		} else if errors.Is(err, errOtherRelease) || errors.Is(err, errSilent) || errors.Is(err, errStarting) {
-			logger.Warn(err, "the cluster is treated as one that kcmenv did not start")
+			return g, nil
 		}
 		g.disconnect()
+		if errors.Is(err, errSilent) {
+			silent = err
+		} else if errors.Is(err, errOtherRelease) || errors.Is(err, errStarting) {
+			logger.Warn(err, TreatedAsForeign)
+		}
 	}
-	return nil
+	return nil, silent
 }
 
 var (

@@ -94,7 +94,7 @@ func (s *Suite) Grant(ctx context.Context, grant rbac.Grant) error {
 	if err != nil {
 		return err
 	}
-	return s.currentBaseline().Pin(ctx, s.local.controllers.Client, grant.Account.String(), objects)
+	return s.currentBaseline().Pin(ctx, s.local.controllers.Client, grant.Account, objects)
 }
 
 // Install implements Backend.
@@ -129,7 +129,7 @@ func (s *Suite) Reset(ctx context.Context) error {
 	baseline := s.currentBaseline()
 	lapsed, err := s.local.grants.ForgetLapsed(ctx, s.id)
 	for _, account := range lapsed {
-		baseline.Unpin(account.String())
+		baseline.Unpin(account)
 	}
 	if err != nil {
 		return fmt.Errorf("reset did not begin: %w", err)

@@ -47,7 +47,14 @@ func (s *existingStart) awaitServer(ctx context.Context) error {
 func (s *existingStart) chooseBackend(ctx context.Context) error {
 	finding, cancel := context.WithTimeout(ctx, s.config.StartTimeout)
 	defer cancel()
-	guest := attach.Find(finding, s.server.Admin, s.client, s.logger)
+	guest, err := attach.Find(finding, s.server.Admin, s.client, s.logger)
+	if err != nil {
+		// A suite would leave its webhooks and grants behind. A question from the shell can do without the host.
+		if s.config.Mode != config.Visited {
+			return err
+		}
+		s.logger.Warn(err, attach.TreatedAsForeign)
+	}
 	if guest == nil {
 		return s.useForeign(ctx)
 	}

@@ -64,7 +64,7 @@ func (g *Grants) inTurn(ctx context.Context, do func() error) error {
 	return do()
 }
 
-// Apply applies a grant, creates its account if need be, and returns those objects. It takes back
+// Apply applies a grant, creates its account if need be, and returns the manifests' objects. It takes back
 // whatever else the suite's last grant to that account had.
 func (g *Grants) Apply(ctx context.Context, suite int, grant Grant) (objects []kube.Object, _ error) {
 	err := g.inTurn(ctx, func() error {
@@ -76,6 +76,7 @@ func (g *Grants) Apply(ctx context.Context, suite int, grant Grant) (objects []k
 		wanted := sets.New(accountRef(grant.Account))
 		for _, m := range grant.Manifests {
 			wanted.Insert(refOf(m.Object))
+			objects = append(objects, refOf(m.Object).object())
 		}
 		if err := g.hold(ctx, h, wanted); err != nil {
 			return err
@@ -89,7 +90,7 @@ func (g *Grants) Apply(ctx context.Context, suite int, grant Grant) (objects []k
 		if err != nil {
 			return fmt.Errorf("create account %s: %w", grant.Account, err)
 		}
-		h.uid, objects = uid, objectsOf(wanted)
+		h.uid = uid
 		return g.takeBack(ctx, g.release(h, h.objects.Difference(wanted)))
 	})
 	return objects, err

@@ -1,6 +1,7 @@
 package sweep
 
 import (
+	"bytes"
 	"context"
 	"encoding/json"
 	"fmt"
@@ -40,6 +41,8 @@ type Baseline struct {
 	// been written since.
 	matched time.Time
 	watched []kube.Object
+	// unsettled is set from when a Reset begins until one succeeds. What a failed one had found is lost.
+	unsettled bool
 }
 
 // A name identifies an object across deletions, and whatever version it is read at.
@@ -79,12 +82,6 @@ func newEntry(kind kube.Kind, content json.RawMessage) (entry, error) {
 
 // comesBack reports whether Reset creates the object again if it is missing.
 func (e entry) comesBack() bool { return e.content != nil && !isReplaceable(e.Object) }
-
-// A pin adds objects to a Baseline for a while.
-type pin struct {
-	label   string
-	entries entries
-}
 
 // TakeBaseline returns a Baseline of every object that exists now.
 func TakeBaseline(ctx context.Context, client *kube.Client) (*Baseline, error) {
@@ -182,18 +179,21 @@ func (b *Baseline) current() (entries, error) {
 	return all, err
 }
 
-// update replaces the entry of e's name, if there is one.
+// update replaces the entry of e's name, if there is one, and any copies of it under that.
 func (b *Baseline) update(e entry) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	for _, p := range slices.Backward(b.pins) {
-		if _, pinned := p.entries[nameOf(e.Object)]; pinned {
-			b.add(p.entries, e)
-			return
-		}
+	layers := []entries{b.entries}
+	for _, p := range b.pins {
+		layers = append(layers, p.entries)
 	}
-	if _, known := b.entries[nameOf(e.Object)]; known {
-		b.add(b.entries, e)
+	var top json.RawMessage
+	found := false
+	for _, layer := range slices.Backward(layers) {
+		if old, has := layer[nameOf(e.Object)]; has && (!found || bytes.Equal(old.content, top)) {
+			top, found = old.content, true
+			b.add(layer, e)
+		}
 	}
 }
 
@@ -203,60 +203,6 @@ func (b *Baseline) nameOfUID(uid types.UID) (name, bool) {
 	defer b.mu.Unlock()
 	key, known := b.names[uid]
 	return key, known
-}
-
-// Pin adds some objects to the baseline as they are now, with their namespaces. They replace the
-// objects that were pinned with the same label.
-func (b *Baseline) Pin(ctx context.Context, client *kube.Client, label string, objects []kube.Object) error {
-	for _, o := range objects {
-		if o.Namespace != "" {
-			objects = append(objects, kube.Named(kube.NamespaceKind(), "", o.Namespace))
-		}
-	}
-	read := entries{}
-	for _, o := range objects {
-		if _, done := read[nameOf(o)]; done {
-			continue
-		}
-		content, err := client.Whole(o).Get(ctx, o.Name, metav1.GetOptions{})
-		if err != nil {
-			return fmt.Errorf("read %s: %w", o, err)
-		}
-		read[nameOf(o)], err = entryOf(o.Kind, content)
-		if err != nil {
-			return err
-		}
-	}
-	b.Unpin(label)
-
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if err := b.decode(); err != nil {
-		return err
-	}
-	p := pin{label: label, entries: entries{}}
-	for key, e := range read {
-		if _, known := b.entries[key]; !known || !e.Kind.Is("namespaces") {
-			b.add(p.entries, e)
-		}
-	}
-	b.pins = append(b.pins, p)
-	return nil
-}
-
-// Unpin undoes Pin.
-func (b *Baseline) Unpin(label string) {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	i := slices.IndexFunc(b.pins, func(p pin) bool { return p.label == label })
-	if i < 0 {
-		return
-	}
-	// Nothing need be written for these to differ from the baseline, so have Reset look at them.
-	for _, e := range b.pins[i].entries {
-		b.watched = append(b.watched, e.Object)
-	}
-	b.pins = slices.Delete(b.pins, i, i+1)
 }
 
 // Retake has the baseline hold those of some objects that it has as they are now, or not at all.
@@ -283,15 +229,17 @@ func (b *Baseline) Retake(ctx context.Context, client *kube.Client, objects []ku
 	})
 }
 
-// lastMatch returns the time from which Reset must look at writes, and what else it must look at.
-func (b *Baseline) lastMatch() (time.Time, []kube.Object) {
+// beginReset returns a tracker of what may differ from the baseline.
+func (b *Baseline) beginReset(s *Sweeper) tracker {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	return b.matched, slices.Clone(b.watched)
+	t := tracker{Sweeper: s, since: b.matched, watched: slices.Clone(b.watched), suspicious: b.unsettled}
+	b.unsettled = true
+	return t
 }
 
 func (b *Baseline) noteMatch(at time.Time, watched []kube.Object) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.matched, b.watched = at, watched
+	b.matched, b.watched, b.unsettled = at, watched, false
 }

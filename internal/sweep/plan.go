@@ -1,6 +1,7 @@
 package sweep
 
 import (
+	"cmp"
 	"slices"
 	"strings"
 
@@ -53,21 +54,21 @@ type planner struct {
 	status   func(controller string) controllers.Status
 	// provided reports whether the simulated nodes look after an object.
 	provided func(kube.Object) bool
-	// removed has, for each controlling owner and kind, the objects that Reset has removed so far.
+	// removed has, for each owner and kind, the objects that Reset has removed so far.
 	removed map[litter]sets.Set[types.UID]
 }
 
-// A litter is the objects of one kind that have the same controlling owner.
+// A litter is the objects of one kind that have the same controlling, or else first, owner.
 type litter struct {
 	owner    types.UID
 	resource schema.GroupResource
 }
 
 func litterOf(o kube.Object) (litter, bool) {
-	owner := metav1.GetControllerOfNoCopy(&o.ObjectMeta)
-	if owner == nil {
+	if len(o.OwnerReferences) == 0 {
 		return litter{}, false
 	}
+	owner := cmp.Or(metav1.GetControllerOfNoCopy(&o.ObjectMeta), &o.OwnerReferences[0])
 	return litter{owner: owner.UID, resource: o.Kind.GroupResource()}, true
 }
 
@@ -181,8 +182,13 @@ func (p planner) madeFor(kept sets.Set[types.UID], found []kube.Object) []kube.O
 
 // maker returns the object for which a controller has made o, or "".
 func (p planner) maker(o kube.Object, found []kube.Object) types.UID {
+	if key, _ := litterOf(o); p.isRemade(o) {
+		return key.owner
+	}
 	if owner := metav1.GetControllerOfNoCopy(&o.ObjectMeta); owner != nil {
-		if writtenBy(o, byController) || p.isCustom(*owner) || p.isRemade(o) {
+		// One that a test has changed must go, for its controller to make a fresh one.
+		untouched := !slices.ContainsFunc(o.ManagedFields, func(writer metav1.ManagedFieldsEntry) bool { return !byControlPlane(writer) })
+		if writtenBy(o, byController) && untouched || p.isCustom(*owner) {
 			return owner.UID
 		}
 		return ""
@@ -231,7 +237,7 @@ func crdName(kind kube.Kind) name {
 }
 
 // isRemade reports whether an object has appeared since Reset removed its like. That shows an
-// operator at work for an owner of a built-in kind, and not a test that only posed as one.
+// operator at work, and not a test that only posed as one.
 func (p planner) isRemade(o kube.Object) bool {
 	key, _ := litterOf(o)
 	return len(p.removed[key]) > 0 && !p.removed[key].Has(o.UID)
@@ -239,7 +245,7 @@ func (p planner) isRemade(o kube.Object) bool {
 
 func (p planner) noteRemoved(objects []kube.Object) {
 	for _, o := range objects {
-		if key, controlled := litterOf(o); controlled {
+		if key, owned := litterOf(o); owned {
 			p.removed[key] = p.removed[key].Union(sets.New(o.UID))
 		}
 	}

@@ -123,6 +123,7 @@ func TestPlan(t *testing.T) {
 func TestWhatAnOperatorMakesAgainForAKeptObjectStays(t *testing.T) {
 	kept := object("Secret", "kept")
 	child := object("ConfigMap", "child").controlledBy(kept)
+	child.OwnerReferences[0].Controller = nil
 	p := plannerFor(kept)
 	p.noteRemoved([]kube.Object{child.Object})
 	if same, again := planOn(p, kept, child), planOn(p, kept, child.replaced()); same != "remove child" || again != "" {

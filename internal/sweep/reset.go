@@ -80,11 +80,10 @@ type reset struct {
 }
 
 func newReset(s *Sweeper, baseline *Baseline) *reset {
-	since, watched := baseline.lastMatch()
 	return &reset{
 		Sweeper: s, began: time.Now(), restores: map[types.UID]int{}, written: sets.New[name](), loosened: sets.New[string](),
 		planner: planner{baseline: baseline, status: s.Status, provided: s.Nodes.Provides, removed: map[litter]sets.Set[types.UID]{}},
-		objects: tracker{Sweeper: s, since: since, watched: watched},
+		objects: baseline.beginReset(s),
 	}
 }
 
@@ -99,7 +98,8 @@ func (r *reset) run(ctx context.Context) error {
 	if err != nil {
 		return fmt.Errorf("reset did not finish: %w:\n  %s", err, strings.Join(unfinished(r.left, r.obstacle), "\n  "))
 	}
-	r.baseline.noteMatch(r.objects.since, r.objects.watched)
+	// What is pending now is a change that has been left to a running controller, for the next Reset to try.
+	r.baseline.noteMatch(r.objects.since, slices.Concat(r.objects.watched, r.objects.pending))
 	// This comes last, since a test's webhook or policy could have refused it.
 	return r.Nodes.Restore(ctx)
 }

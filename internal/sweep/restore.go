@@ -94,15 +94,19 @@ func (r *reset) restore(ctx context.Context, o kube.Object) error {
 		return err
 	}
 	wanted := undo(was, now)
-	if reflect.DeepEqual(wanted, now) || r.isMaintained(o) {
+	if reflect.DeepEqual(wanted, now) {
 		e.UID, e.ResourceVersion = now.GetUID(), now.GetResourceVersion()
 		r.baseline.update(e)
+		return nil
+	}
+	if r.isMaintained(o) {
 		return nil
 	}
 	r.noteWrite(o)
 	stored, err := r.write(ctx, e, wanted, now)
 	// Some fields cannot be changed back, so the object has to go and come back.
-	if (apierrors.IsInvalid(err) || errors.Is(err, errIgnored)) && !o.Kind.Is("namespaces") {
+	immutable := apierrors.IsInvalid(err) && !kube.RefusedByAdmission(err) || errors.Is(err, errIgnored)
+	if immutable && !o.Kind.Is("namespaces") {
 		return r.deleteNow(ctx, o)
 	}
 	if err != nil {
@@ -140,7 +144,7 @@ func (r *reset) write(ctx context.Context, e entry, wanted, now *unstructured.Un
 // subresourcesOf returns the paths, below an object's own, at which its parts are written.
 func subresourcesOf(kind kube.Kind) [][]string {
 	if kind.Is("namespaces") {
-		return [][]string{nil, {"finalize"}}
+		return [][]string{nil, {"finalize"}, {"status"}}
 	}
 	return [][]string{nil, {"status"}}
 }

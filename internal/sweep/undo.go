@@ -2,6 +2,7 @@ package sweep
 
 import (
 	"encoding/json"
+	"fmt"
 	"maps"
 	"reflect"
 	"slices"
@@ -75,8 +76,9 @@ func ownershipOf(was, now *unstructured.Unstructured) ownership {
 }
 
 func (o ownership) field(key string) ownership {
-	o.controlPlane, o.others = o.controlPlane.field(key), o.others.field(key)
-	o.controllersBefore, o.othersBefore = o.controllersBefore.field(key), o.othersBefore.field(key)
+	whole := !slices.ContainsFunc(slices.Concat(o.controlPlane, o.others), func(set fieldSet) bool { return len(set.members) > 0 })
+	o.controlPlane, o.others = o.controlPlane.field(key, whole), o.others.field(key, whole)
+	o.controllersBefore, o.othersBefore = o.controllersBefore.field(key, whole), o.othersBefore.field(key, whole)
 	return o
 }
 
@@ -98,25 +100,30 @@ func (o ownership) changedByTest(exists bool) bool {
 }
 
 // fieldSets has, for each of some writers, the part of a field that the writer owns.
-type fieldSets []fields
+type fieldSets []fieldSet
+
+type fieldSet struct {
+	// writer tells one write from another that set the same fields.
+	writer  string
+	members fields
+}
 
 func fieldSetsOf(object *unstructured.Unstructured, by func(metav1.ManagedFieldsEntry) bool) (owned fieldSets) {
 	for _, writer := range object.GetManagedFields() {
 		var set fields
 		if by(writer) && writer.FieldsV1 != nil && json.Unmarshal(writer.FieldsV1.Raw, &set) == nil && len(set) > 0 {
-			owned = append(owned, set)
+			owned = append(owned, fieldSet{writer: fmt.Sprint(writer.Manager, writer.Time), members: set})
 		}
 	}
 	return owned
 }
 
-func (s fieldSets) field(key string) (below fieldSets) {
+// field returns the sets for one member. A set with no members stands for a value that is owned
+// whole, unless someone owns a part of it: it is then what remains of a map that has lost its keys.
+func (s fieldSets) field(key string, whole bool) (below fieldSets) {
 	for _, set := range s {
-		// A set with no members stands for a value that is owned whole.
-		if len(set) == 0 {
-			below = append(below, set)
-		} else if member, owned := set["f:"+key].(fields); owned {
-			below = append(below, member)
+		if member, owned := set.members["f:"+key].(fields); owned || whole && len(set.members) == 0 {
+			below = append(below, fieldSet{writer: set.writer, members: member})
 		}
 	}
 	return below
