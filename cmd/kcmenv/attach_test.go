@@ -97,8 +97,9 @@ func TestAttaching(t *testing.T) {
 	host := up(t, "--nodes", "2", "--fast-namespace-deletion", "--crds", crdFile(t, "Widget"))
 	for name, test := range map[string]func(*testing.T, upped){
 		"namespaces": attachedNamespaces, "reports": attachedReports, "denials": attachedDenials, "pausing": attachedPausing,
-		"steering": attachedSteering, "reset": attachedReset, "kept workloads": attachedAfterWorkloads, "webhooks": attachedWebhooks,
-		"other settings": attachedWithOtherSettings, "stopped suite": attachedAndStopped, "killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
+		"steering": attachedSteering, "reset": attachedReset, "kept workloads": attachedAfterWorkloads, "failed reset": attachedAfterAFailedReset,
+		"webhooks": attachedWebhooks, "other settings": attachedWithOtherSettings,
+		"stopped suite": attachedAndStopped, "killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, host) })
 	}

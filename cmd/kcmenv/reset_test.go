@@ -6,9 +6,11 @@ import (
 	"errors"
 	"fmt"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
+	admissionv1 "k8s.io/api/admissionregistration/v1"
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
@@ -16,6 +18,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
@@ -104,18 +107,33 @@ func attachedAfterWorkloads(t *testing.T, host upped) {
 			t.Errorf("got %d pods after the deletion of %s", len(pods()), deleted.GetName())
 		}
 	}
-
-	// A Reset that fails half way must not make the next one overlook the rest.
-	c.Remove(kit.Namespace(ns))
-	c.AwaitGone(kit.Namespace(ns))
-	for limit := 5 * time.Millisecond; !c.Exists(kit.Namespace(ns)); limit += limit / 4 {
-		_ = env.Reset(kit.Within(t, limit))
-	}
-	kit.Must(t, env.Reset(t.Context()))
-	c.WantPresent(kit.ConfigMap(ns, settings.GetName()))
 	kit.Must(t, env.Stop())
 	kcmenvCall(t, nil, "reset", "--kubeconfig", host.kubeconfig).succeeds()
 	c.WantGone(kit.Namespace(ns))
+}
+
+func attachedAfterAFailedReset(t *testing.T, host upped) {
+	c, refusing := kit.NewClient(t, host.config), new(atomic.Bool)
+	namespace := c.Add(kit.Namespace("restored"))
+	c.Add(kit.ConfigMap("restored", "content"))
+	defer c.Remove(admit(t, c, admissionv1.Create, func(request admission.Request) admission.Response {
+		return admission.ValidationResponse(request.Name != "canary" && !refusing.Load(), "not now")
+	}))
+	kit.Eventually(t, func() error {
+		return kit.Lacks(fmt.Sprint(c.Create(t.Context(), kit.ConfigMap("default", "canary"), client.DryRunAll)), "not now")
+	})
+	env := &kcmenv.Environment{}
+	attachTo(t, host.config, env)
+	c.Remove(namespace)
+	c.AwaitGone(namespace)
+
+	refusing.Store(true)
+	kit.Eventually(t, func() error {
+		return kit.Lacks(fmt.Sprint(env.Reset(kit.Within(t, 3*time.Second))), "ConfigMap restored/content: has not come back", "not now")
+	})
+	refusing.Store(false)
+	kit.Must(t, env.Reset(t.Context()))
+	c.WantPresent(kit.ConfigMap("restored", "content"))
 }
 
 // attachedAcrossGaps leaves the host unable to observe denials, so it must come last.

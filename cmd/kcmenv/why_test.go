@@ -31,19 +31,26 @@ func shell(t *testing.T, kubeconfig, args string) *call {
 	return kcmenvCall(t, []string{"KUBECONFIG=" + kubeconfig}, strings.Fields(args)...)
 }
 
+// admit installs a webhook that has decide judge an operation on ConfigMaps.
+func admit(t *testing.T, c kit.Client, operation admissionv1.OperationType, decide func(admission.Request) admission.Response) client.Object {
+	server := httptest.NewTLSServer(&admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, request admission.Request) admission.Response {
+		return decide(request)
+	})})
+	t.Cleanup(server.Close)
+	hooks, _ := refusingWebhook("deciding")
+	hook := &hooks[0].Webhooks[0]
+	hook.ClientConfig = admissionv1.WebhookClientConfig{URL: &server.URL, CABundle: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})}
+	hook.Rules[0].Operations, hook.Rules[0].Resources = []admissionv1.OperationType{operation}, []string{"configmaps"}
+	return c.Add(hooks[0])
+}
+
 // refuseUpdates refuses every update of a ConfigMap, and notes the names of those that it has seen.
 func refuseUpdates(t *testing.T, c kit.Client) (seen *kit.Buffer) {
 	seen = &kit.Buffer{}
-	server := httptest.NewTLSServer(&admission.Webhook{Handler: admission.HandlerFunc(func(_ context.Context, request admission.Request) admission.Response {
+	admit(t, c, admissionv1.Update, func(request admission.Request) admission.Response {
 		_, _ = seen.Write([]byte(request.Name + "\n"))
 		return admission.Denied("no updates")
-	})})
-	t.Cleanup(server.Close)
-	hooks, _ := refusingWebhook("no-updates")
-	hook := &hooks[0].Webhooks[0]
-	hook.ClientConfig = admissionv1.WebhookClientConfig{URL: &server.URL, CABundle: pem.EncodeToMemory(&pem.Block{Type: "CERTIFICATE", Bytes: server.Certificate().Raw})}
-	hook.Rules[0].Operations, hook.Rules[0].Resources = []admissionv1.OperationType{admissionv1.Update}, []string{"configmaps"}
-	c.Add(hooks[0])
+	})
 	canary := c.Add(kit.ConfigMap("default", "canary"))
 	kit.Eventually(t, func() error {
 		return kit.Unless(c.Update(t.Context(), canary, client.DryRunAll) != nil, "the webhook is not in force")
