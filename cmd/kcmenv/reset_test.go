@@ -98,6 +98,18 @@ func attachedAfterWorkloads(t *testing.T, host upped) {
 		t.Errorf("got %d pods, and the Deployment %v", len(pods()), restored.Spec)
 	}
 
+	// The StatefulSet makes a new claim before Reset can bring back the old one, whose volume is then of no use.
+	claim := kit.Claim(ns, "data-db-0")
+	c.WantPresent(claim)
+	volume := &corev1.PersistentVolume{ObjectMeta: kit.Meta("", claim.Spec.VolumeName)}
+	c.Remove(claim)
+	c.Release(claim)
+	c.AwaitGone(volume)
+	kit.Must(t, c.DeleteAllOf(t.Context(), &corev1.Pod{}, client.InNamespace(ns), client.GracePeriodSeconds(0)))
+	pods()
+	kit.Must(t, env.Reset(t.Context()))
+	pods()
+
 	// What went with an owner or a namespace comes back too, and stays.
 	for _, deleted := range []client.Object{kit.Deployment(ns, "web", 0), kit.Namespace(ns)} {
 		c.Remove(deleted)

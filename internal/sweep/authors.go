@@ -57,6 +57,8 @@ func isReplaceable(o kube.Object) bool {
 	switch {
 	case metav1.GetControllerOfNoCopy(&o.ObjectMeta) != nil:
 		return o.GenerateName != "" || writtenBy(o, byController)
+	case o.Kind.Is("persistentvolumes"):
+		return metav1.HasAnnotation(o.ObjectMeta, "pv.kubernetes.io/provisioned-by")
 	case o.Kind.Is("apiservices.apiregistration.k8s.io"):
 		return o.Labels["kube-aggregator.kubernetes.io/automanaged"] == "true"
 	case o.Kind.Is("ipaddresses.networking.k8s.io"), o.Kind.Is("leases.coordination.k8s.io"):

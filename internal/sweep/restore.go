@@ -7,6 +7,7 @@ import (
 	"maps"
 	"reflect"
 	"slices"
+	"strings"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -181,6 +182,9 @@ func (r *reset) recreate(ctx context.Context, o kube.Object) error {
 	for _, key := range []string{"resourceVersion", "creationTimestamp", "generation", "managedFields"} {
 		unstructured.RemoveNestedField(fresh.Object, "metadata", key)
 	}
+	if o.Kind.Is("persistentvolumeclaims") {
+		r.unbind(fresh)
+	}
 	r.noteWrite(o)
 	created, err := r.Client.Whole(e.Object).Create(ctx, fresh, metav1.CreateOptions{})
 	if err != nil {
@@ -196,6 +200,18 @@ func (r *reset) recreate(ctx context.Context, o kube.Object) error {
 		return err
 	}
 	return r.remember(e, stored)
+}
+
+// unbind has a claim ask for a new volume, if the one that it was given does not come back.
+func (r *reset) unbind(claim *unstructured.Unstructured) {
+	volume, _, _ := unstructured.NestedString(claim.Object, "spec", "volumeName")
+	annotations := claim.GetAnnotations()
+	if annotations["pv.kubernetes.io/bound-by-controller"] == "" || r.entries[nameOf(kube.Named(kube.Core("PersistentVolume", false), "", volume))].comesBack() {
+		return
+	}
+	maps.DeleteFunc(annotations, func(key, _ string) bool { return strings.HasPrefix(key, "pv.kubernetes.io/") })
+	claim.SetAnnotations(annotations)
+	unstructured.RemoveNestedField(claim.Object, "spec", "volumeName")
 }
 
 // checkOwners returns errOwnerNeverReturns if the garbage collector would delete an object again.
