@@ -19,8 +19,9 @@ import (
 const TreatedAsForeign = "the cluster is treated as one that kcmenv did not start"
 
 // Find connects to the host of the cluster that config points to, and returns nil if the
-// cluster has no host, with an error if it may have one that does not answer. client must authenticate as config's user. Errors that the host
-// reports later go to logger. The caller must have the Guest leave.
+// cluster has no host, with an error if it may have one that does not answer. client must
+// authenticate as config's user. Errors that the host reports later go to logger. The caller must
+// have the Guest leave.
 //
 // A host with the same port is only a candidate. To be accepted, it must report the same
 // UID for the default namespace as client sees, and the server at config's address must

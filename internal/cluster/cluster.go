@@ -1,8 +1,8 @@
 // Package cluster puts one cluster together, and offers what tests and the command do with it.
 //
 // Starting a cluster is a list of steps, which depends on how much of it kcmenv runs (see
-// config.Mode). The steps choose the cluster's backend.Backend, and nothing asks afterwards which
-// kind it has. A step that creates something pushes its clean-up onto a stack, and both Stop and a
+// config.Mode). The steps choose the cluster's backend.Backend, so no operation has to check
+// whether it may change the cluster. A step that creates something pushes its clean-up onto a stack, and both Stop and a
 // failed start unwind that stack.
 package cluster
 

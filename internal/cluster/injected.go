@@ -59,7 +59,6 @@ func Inject(ctx context.Context, cfg config.Config, server string, args []string
 	}
 
 	c := s.cluster()
-	c.cleanups = s.cleanups
 	// The last look comes when the suite has stopped serving its webhooks. A dry run would then
 	// wrongly blame those webhooks.
 	c.reports.MayProbe = func(kube.Object) bool { return false }

@@ -41,9 +41,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 	if err := take(ctx, steps[cfg.Mode]...); err != nil {
 		return nil, errors.Join(err, s.abandon())
 	}
-	c := s.cluster()
-	c.cleanups = s.cleanups
-	return c, nil
+	return s.cluster(), nil
 }
 
 type step func(context.Context) error
@@ -83,7 +81,7 @@ func newStart(cfg config.Config) *start {
 	return &start{config: cfg, logger: cmp.Or(cfg.Logger, logging.New())}
 }
 
-// cluster returns what the steps have put together, without its clean-ups.
+// cluster returns what the steps have put together, which takes over their clean-ups.
 func (s *start) cluster() *Cluster {
 	chosen, features := s.backend, s.backend.Features()
 	explainer := explain.Cluster{
@@ -95,7 +93,8 @@ func (s *start) cluster() *Cluster {
 	}
 	return &Cluster{
 		Backend: chosen, config: s.config, logger: s.logger, admin: s.server.Admin, client: s.client, scheme: s.scheme,
-		reports: &report.Builder{Cluster: explainer, Log: s.log, Guard: s.guard, Logger: s.logger, Others: chosen.ClaimedByOthers},
+		reports:  &report.Builder{Cluster: explainer, Log: s.log, Guard: s.guard, Logger: s.logger, Others: chosen.ClaimedByOthers},
+		cleanups: s.cleanups,
 	}
 }
 

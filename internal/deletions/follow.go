@@ -79,7 +79,7 @@ func (r *Record) Break(lost error) {
 	clear(r.removing)
 	clear(r.history.deleting)
 	if lost != nil && r.incomplete == nil {
-		r.incomplete, r.history.lost = lost, true
+		r.incomplete = lost
 		r.logger.Warn(lost, "some of the controllers' actions and RBAC's denials go unrecorded")
 	}
 }

@@ -38,8 +38,6 @@ type history struct {
 	// unseen holds the kinds whose objects may have disappeared without an event that gives
 	// their UID.
 	unseen sets.Set[schema.GroupResource]
-	// lost is set once that may be so of any kind.
-	lost bool
 }
 
 type creation struct {
@@ -121,7 +119,7 @@ func (h *history) mayHaveBeenDeleted(owner audit.Ref) bool {
 			return true
 		}
 	}
-	return h.lost || h.deleted.hasForgotten || h.unseen.Has(owner.GroupResource())
+	return h.deleted.hasForgotten || h.unseen.Has(owner.GroupResource())
 }
 
 // successor reports whether a client other than a controller has created a new object with

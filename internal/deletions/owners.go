@@ -205,7 +205,7 @@ func (r *Record) locate(owner metav1.OwnerReference, expected string) (namespace
 	if found.Kind.Namespaced {
 		ref.Namespace = expected
 	}
-	return "", r.history.mayHaveBeenDeleted(ref)
+	return "", r.incomplete != nil || r.history.mayHaveBeenDeleted(ref)
 }
 
 // observeCreate detects the reuse of an owner's name in the case that conclude cannot see: the

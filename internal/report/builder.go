@@ -50,11 +50,14 @@ type Builder struct {
 
 // list returns the objects in some namespaces, where "" stands for the whole cluster.
 func (b *Builder) list(ctx context.Context, namespaces ...string) (all kube.Listing, _ error) {
+	if len(namespaces) == 0 {
+		return all, nil
+	}
+	api, err := b.Client.Discover(ctx)
+	if err != nil {
+		return all, err
+	}
 	for _, namespace := range namespaces {
-		api, err := b.Client.Discover(ctx)
-		if err != nil {
-			return kube.Listing{}, err
-		}
 		listing := b.Client.List(ctx, api.Kinds, namespace)
 		all.Objects, all.Failed = append(all.Objects, listing.Objects...), append(all.Failed, listing.Failed...)
 	}

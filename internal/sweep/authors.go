@@ -32,6 +32,8 @@ func byControlPlane(writer metav1.ManagedFieldsEntry) bool {
 	return byAPIServer(writer) || byController(writer)
 }
 
+func byOthers(writer metav1.ManagedFieldsEntry) bool { return !byControlPlane(writer) }
+
 // mainWriters leaves out those that wrote only a subresource, such as the status.
 func mainWriters(o kube.Object) []metav1.ManagedFieldsEntry {
 	return slices.DeleteFunc(slices.Clone(o.ManagedFields), func(writer metav1.ManagedFieldsEntry) bool { return writer.Subresource != "" })

@@ -29,8 +29,8 @@ type Baseline struct {
 	launched bool
 
 	mu sync.Mutex
-	// lists holds the API server's answers until the first Reset, so that a suite without
-	// one never pays for decoding them.
+	// lists holds the API server's answers until the entries are first needed, so that Start does
+	// not pay for decoding them.
 	lists   map[kube.Kind][]byte
 	entries entries
 	pins    []pin
@@ -216,14 +216,12 @@ func (b *Baseline) Retake(ctx context.Context, client *kube.Client, objects []ku
 		if !known {
 			return nil
 		}
-		now, err := client.Whole(e.Object).Get(ctx, o.Name, metav1.GetOptions{})
+		now, err := readEntry(ctx, client, e.Object, false)
 		if apierrors.IsNotFound(err) {
-			e.content, err = nil, nil
-		} else if err == nil {
-			e, err = entryOf(e.Kind, now)
+			now, err = entry{Object: e.Object}, nil
 		}
 		if err == nil {
-			b.update(e)
+			b.update(now)
 		}
 		return err
 	})

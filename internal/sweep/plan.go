@@ -187,7 +187,7 @@ func (p planner) maker(o kube.Object, found []kube.Object) types.UID {
 	}
 	if owner := metav1.GetControllerOfNoCopy(&o.ObjectMeta); owner != nil {
 		// One that a test has changed must go, for its controller to make a fresh one.
-		untouched := !slices.ContainsFunc(o.ManagedFields, func(writer metav1.ManagedFieldsEntry) bool { return !byControlPlane(writer) })
+		untouched := !slices.ContainsFunc(o.ManagedFields, byOthers)
 		if writtenBy(o, byController) && untouched || p.isCustom(*owner) {
 			return owner.UID
 		}

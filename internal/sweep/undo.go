@@ -66,7 +66,6 @@ type ownership struct {
 }
 
 func ownershipOf(was, now *unstructured.Unstructured) ownership {
-	byOthers := func(writer metav1.ManagedFieldsEntry) bool { return !byControlPlane(writer) }
 	owned := ownership{
 		controlPlane: fieldSetsOf(now, byControlPlane), others: fieldSetsOf(now, byOthers),
 		controllersBefore: fieldSetsOf(was, byController), othersBefore: fieldSetsOf(was, byOthers),
