@@ -121,7 +121,7 @@ func (e *Environment) AddUser(user User, base *rest.Config) (*AuthenticatedUser,
 	if l.cluster == nil || l.cluster.Existing() {
 		return e.ControlPlane.AddUser(user, base)
 	}
-	added, err := e.ControlPlane.AddUser(user, l.cluster.Explaining(cmp.Or(base, &rest.Config{})))
+	added, err := e.ControlPlane.AddUser(user, l.cluster.Observed(cmp.Or(base, &rest.Config{})))
 	if err == nil {
 		added.Config() // The first call reads the API server's fields, which a later Start changes.
 	}

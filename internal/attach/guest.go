@@ -16,6 +16,7 @@ import (
 
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
@@ -189,6 +190,11 @@ func (g *Guest) TakeBaseline(ctx context.Context) error { return tell(ctx, g, ta
 // Reset implements backend.Backend.
 func (g *Guest) Reset(ctx context.Context) error { return tell(ctx, g, reset, nothing{}) }
 
+// Activity implements backend.Backend.
+func (g *Guest) Activity(ctx context.Context, own []string) (activity.Activity, error) {
+	return call(ctx, g, askActivity, own)
+}
+
 // Claim implements backend.Backend.
 func (g *Guest) Claim(ctx context.Context, namespace string) error {
 	return tell(ctx, g, claim, namespace)
@@ -196,6 +202,6 @@ func (g *Guest) Claim(ctx context.Context, namespace string) error {
 
 // ClaimedByOthers implements backend.Backend.
 func (g *Guest) ClaimedByOthers(ctx context.Context) []string {
-	names, _ := ask(ctx, g, claimedByOthers, nothing{}) // An error only makes a report longer.
+	names, _ := ask(ctx, g, claimedByOthers, nothing{}) // A host that does not answer fails the test in other ways.
 	return names
 }

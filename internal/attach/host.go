@@ -105,12 +105,9 @@ func (s *server) route() {
 	forward(s, grant, Suite.Grant)
 	forward(s, install, Suite.Install)
 	forward(s, claim, Suite.Claim)
-	handle(s, claimedByOthers, func(ctx context.Context, r request[nothing]) (namespaces []string, _ error) {
-		err := s.inSession(r.Session, func(suite Suite) error {
-			namespaces = suite.ClaimedByOthers(ctx)
-			return nil
-		})
-		return namespaces, err
+	forwardQuestion(s, askActivity, Suite.Activity)
+	forwardQuestion(s, claimedByOthers, func(suite Suite, ctx context.Context, _ nothing) ([]string, error) { //nolint:revive // A method's receiver comes first.
+		return suite.ClaimedByOthers(ctx), nil
 	})
 }
 
@@ -122,6 +119,17 @@ func withoutArgument(do func(Suite, context.Context) error) func(Suite, context.
 func forward[In any](s *server, m method[In, nothing], do func(Suite, context.Context, In) error) {
 	handle(s, m, func(ctx context.Context, r request[In]) (nothing, error) {
 		return nothing{}, s.inSession(r.Session, func(suite Suite) error { return do(suite, ctx, r.Argument) })
+	})
+}
+
+// forwardQuestion is forward for a method that has a result.
+func forwardQuestion[In, Out any](s *server, m method[In, Out], do func(Suite, context.Context, In) (Out, error)) {
+	handle(s, m, func(ctx context.Context, r request[In]) (result Out, _ error) {
+		err := s.inSession(r.Session, func(suite Suite) (err error) {
+			result, err = do(suite, ctx, r.Argument)
+			return err
+		})
+		return result, err
 	})
 }
 

@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 
+	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
@@ -24,7 +25,7 @@ import (
 // protocol is the version of this protocol. Raise it whenever a guest and a host from different
 // releases would misunderstand each other, whether through a change to the calls below or to the
 // audit policy. The describe call carries the version, so it must never change.
-const protocol = 3
+const protocol = 4
 
 // A Description is what a host tells each guest about its cluster.
 type Description struct {
@@ -61,17 +62,18 @@ const (
 	describe method[nothing, Description] = "/describe"
 	leave    method[nothing, nothing]     = "/leave"
 
-	askStatus       method[string, status]          = "/status"
-	pauseCollector  method[nothing, nothing]        = "/pause"
-	resumeCollector method[nothing, nothing]        = "/resume"
-	sweepNamespace  method[kube.Object, nothing]    = "/sweep"
-	steer           method[nodes.Wish, nothing]     = "/steer"
-	grant           method[rbac.Grant, nothing]     = "/grant"
-	install         method[sweep.Webhooks, nothing] = "/install"
-	takeBaseline    method[nothing, nothing]        = "/baseline"
-	reset           method[nothing, nothing]        = "/reset"
-	claim           method[string, nothing]         = "/claim"
-	claimedByOthers method[nothing, []string]       = "/others"
+	askStatus       method[string, status]              = "/status"
+	pauseCollector  method[nothing, nothing]            = "/pause"
+	resumeCollector method[nothing, nothing]            = "/resume"
+	sweepNamespace  method[kube.Object, nothing]        = "/sweep"
+	steer           method[nodes.Wish, nothing]         = "/steer"
+	grant           method[rbac.Grant, nothing]         = "/grant"
+	install         method[sweep.Webhooks, nothing]     = "/install"
+	takeBaseline    method[nothing, nothing]            = "/baseline"
+	reset           method[nothing, nothing]            = "/reset"
+	askActivity     method[[]string, activity.Activity] = "/activity"
+	claim           method[string, nothing]             = "/claim"
+	claimedByOthers method[nothing, []string]           = "/others"
 )
 
 type request[In any] struct {

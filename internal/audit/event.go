@@ -59,6 +59,10 @@ func (e *Event) Deletes() bool { return e.Verb == "delete" || e.Verb == "deletec
 // Writes reports whether the request is to create or change an object.
 func (e *Event) Writes() bool { return e.Verb == "create" || e.Verb == "update" || e.Verb == "patch" }
 
+// Changes reports whether the request has written or deleted something. The log does not show
+// whether an update left the object as it was.
+func (e *Event) Changes() bool { return e.Succeeded() && !e.DryRun && (e.Writes() || e.Deletes()) }
+
 // Creates reports whether the request created an object. An apply or an update can do that too.
 func (e *Event) Creates() bool {
 	return e.ResponseStatus.Code == http.StatusCreated && e.ObjectRef.Subresource == "" && !e.DryRun
@@ -112,6 +116,11 @@ func (r Ref) GroupResource() schema.GroupResource {
 // compares the group too, because a CRD may have the same plural as a built-in kind.
 func (r Ref) Is(resource string) bool {
 	return r.GroupResource() == schema.ParseGroupResource(resource)
+}
+
+// Chatter reports whether r is of a kind that is written over and over although nothing is happening.
+func (r Ref) Chatter() bool {
+	return r.Is("events") || r.Is("events.events.k8s.io") || r.Is("leases.coordination.k8s.io")
 }
 
 // Covers reports whether a request for r, which may be a collection, can touch an object.

@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -48,8 +49,11 @@ type Backend interface {
 	TakeBaseline(context.Context) error
 	Reset(context.Context) error
 
+	// Activity tells what the cluster has left to do. Of the claimed namespaces, it counts only own.
+	Activity(ctx context.Context, own []string) (activity.Activity, error)
+
 	// Claim marks a namespace as belonging to one of the suite's tests. ClaimedByOthers returns
-	// those of other suites, for a report to leave out.
+	// those of other suites, which this one leaves alone.
 	Claim(ctx context.Context, namespace string) error
 	ClaimedByOthers(context.Context) []string
 }

@@ -6,6 +6,7 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -68,6 +69,11 @@ func (foreign) TakeBaseline(context.Context) error            { return nil }
 
 func (foreign) Reset(context.Context) error {
 	return errors.New("refusing to reset an existing cluster, which holds what others created; give each test its own kcmtest.Namespace")
+}
+
+func (foreign) Activity(context.Context, []string) (activity.Activity, error) {
+	return activity.Activity{}, errors.New("kcmenv cannot see what the controllers of an existing cluster are doing; " +
+		`unset UseExistingCluster and USE_EXISTING_CLUSTER, or start the cluster with "kcmenv up"`)
 }
 
 func (foreign) Claim(context.Context, string) error      { return nil }

@@ -5,6 +5,8 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/kcmenv/envtest-kcm/internal/activity"
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
@@ -19,6 +21,7 @@ type Local struct {
 	controllers *Controllers
 	nodes       nodes.Nodes
 	sweeper     *sweep.Sweeper
+	monitor     *activity.Monitor
 	grants      *rbac.Grants
 	own         *Suite
 
@@ -29,11 +32,16 @@ type Local struct {
 }
 
 // NewLocal starts finishing deletions, as the controllers' Config asks. The caller must stop it.
-func NewLocal(c *Controllers, simulated nodes.Nodes, record *deletions.Record) *Local {
+func NewLocal(c *Controllers, simulated nodes.Nodes, log *audit.Log, record *deletions.Record) *Local {
 	l := &Local{controllers: c, nodes: simulated, grants: rbac.NewGrants(c.Client), suites: map[int]*Suite{}}
 	l.sweeper = sweep.New(sweep.Cluster{
 		Client: c.Client, Status: l.status, PodsFirst: c.PodsFirst, HoldCollector: c.HoldCollector,
 		Writes: c.Writes, Record: record, Logger: c.Logger, Nodes: simulated,
+	})
+	l.monitor = activity.NewMonitor(activity.Cluster{
+		Client: c.Client, Log: log, Guard: c.Guard, Nodes: simulated,
+		Controllers: func() []string { return c.features().Controllers }, Status: l.status,
+		Hasten: l.sweeper.Hasten, FastNamespaces: c.Config.FastNamespaceDeletion, FinishPods: c.Config.FinishPodDeletion,
 	})
 	if c.Config.FastNamespaceDeletion {
 		l.sweeper.WatchNamespaces()

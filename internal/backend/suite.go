@@ -7,6 +7,9 @@ import (
 	"fmt"
 	"slices"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -135,6 +138,14 @@ func (s *Suite) Reset(ctx context.Context) error {
 		return fmt.Errorf("reset did not begin: %w", err)
 	}
 	return s.local.sweeper.Reset(ctx, baseline)
+}
+
+// Activity implements Backend.
+func (s *Suite) Activity(ctx context.Context, own []string) (activity.Activity, error) {
+	others := sets.New(s.ClaimedByOthers(ctx)...)
+	s.locked(func() { others.Insert(s.namespaces...) })
+	others.Delete(own...)
+	return s.local.monitor.Look(ctx, func(home string) bool { return !others.Has(home) })
 }
 
 // Claim implements Backend.

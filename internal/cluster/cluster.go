@@ -17,7 +17,9 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/report"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 // A Cluster is the running state behind an Environment, a ControllerManager that is used by
@@ -77,3 +79,9 @@ func (c *Cluster) Serves(cfg *rest.Config) bool {
 
 // Reports returns what builds the reports on the cluster.
 func (c *Cluster) Reports() *report.Builder { return c.reports }
+
+// Operator returns what watches the managers that tests run.
+func (c *Cluster) Operator() *operator.Operator { return c.reports.Operator }
+
+// Namespaces returns which test each namespace belongs to.
+func (c *Cluster) Namespaces() *scope.Namespaces { return c.reports.Namespaces }

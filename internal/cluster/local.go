@@ -124,7 +124,7 @@ func (s *localStart) startParts(ctx context.Context) error {
 
 	s.controllers = s.newControllers(establisher, s.writes)
 	s.controllers.Prepare(s.choice)
-	s.local = backend.NewLocal(s.controllers, simulated, s.record)
+	s.local = backend.NewLocal(s.controllers, simulated, s.log, s.record)
 	s.cleanups.pushInfallible(s.local.Stop)
 	s.backend = s.local.Own()
 	return nil

@@ -14,13 +14,20 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kcmenv/envtest-kcm/internal/activity"
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/deletions"
+	"github.com/kcmenv/envtest-kcm/internal/faults"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	"github.com/kcmenv/envtest-kcm/internal/nodes"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
+	"github.com/kcmenv/envtest-kcm/internal/settle"
 )
 
 // WaitForDeletion waits until the objects are gone, or says why they are not.
@@ -113,9 +120,34 @@ func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string
 	return c.reports.Why(ctx, o), nil
 }
 
-// Explaining returns a client's config with the transport that explains a NotFound.
-func (c *Cluster) Explaining(config *rest.Config) *rest.Config {
-	return c.reports.Record.Explaining(config)
+// Observed returns a copy of a client's config, through which a NotFound is explained and a watch is noticed.
+func (c *Cluster) Observed(config *rest.Config) *rest.Config {
+	return observed(config, c.reports.Record, c.reports.Operator)
+}
+
+func observed(config *rest.Config, record *deletions.Record, o *operator.Operator) *rest.Config {
+	return o.NoticingWatches(record.Explaining(config))
+}
+
+// Subject returns the part of the cluster that a test waits for to settle.
+func (c *Cluster) Subject(test scope.Test) settle.Subject {
+	return settle.Subject{
+		Test: test, Covers: c.Namespaces().UsedBy(test), Operator: c.Operator(), Client: c.client,
+		Activity: func(ctx context.Context) (activity.Activity, error) { return c.Activity(ctx, c.Namespaces().Own(test)) },
+	}
+}
+
+// Refusal returns the refusal, with an answer, of a verb on the objects that a caller's object stands for.
+func (c *Cluster) Refusal(ctx context.Context, verb string, object client.Object, answer error) (faults.Refusal, error) {
+	kind, err := c.reports.KindOf(ctx, c.scheme, object)
+	if err != nil {
+		return faults.Refusal{}, err
+	}
+	target := kube.Named(kind, "", object.GetName())
+	if kind.Namespaced {
+		target.Namespace = object.GetNamespace()
+	}
+	return faults.NewRefusal(verb, audit.RefOf(target), answer)
 }
 
 // Denials returns what RBAC has refused.
@@ -140,16 +172,21 @@ func (c *Cluster) AccountConfig(ctx context.Context, account types.NamespacedNam
 	if err != nil {
 		return nil, err
 	}
-	return c.Explaining(config), nil
+	return c.Observed(config), nil
 }
 
-// CreateNamespace creates a namespace with a generated name.
-func (c *Cluster) CreateNamespace(ctx context.Context, prefix string) (*corev1.Namespace, error) {
-	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: prefix}}, metav1.CreateOptions{})
-	if err != nil {
+// CreateNamespace creates a namespace for a test. It is the test's from before it exists, so that no
+// other test's manager ever takes it for its own. The caller must end it, unless there is an error.
+func (c *Cluster) CreateNamespace(ctx context.Context, test scope.Test, name string) (*corev1.Namespace, error) {
+	if err := c.Claim(ctx, name); err != nil {
 		return nil, err
 	}
-	return namespace, c.Claim(ctx, namespace.Name)
+	c.Namespaces().Add(name, test)
+	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
+	if err != nil {
+		c.Namespaces().End(name)
+	}
+	return namespace, err
 }
 
 // AwaitNamespace waits for what the controllers put into a new namespace.

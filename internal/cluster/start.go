@@ -15,10 +15,12 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 	"github.com/kcmenv/envtest-kcm/internal/report"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 // Start starts the parts of a cluster that cfg.Mode calls for. If it fails, nothing is left running.
@@ -75,6 +77,9 @@ type start struct {
 	log     *audit.Log
 	record  *deletions.Record
 	denials *rbac.Denials
+
+	namespaces *scope.Namespaces
+	operator   *operator.Operator
 }
 
 func newStart(cfg config.Config) *start {
@@ -85,7 +90,7 @@ func newStart(cfg config.Config) *start {
 func (s *start) cluster() *Cluster {
 	chosen, features := s.backend, s.backend.Features()
 	explainer := explain.Cluster{
-		Client: s.client, Record: s.record, Denials: s.denials,
+		Client: s.client, Record: s.record, Denials: s.denials, Operator: s.operator,
 		Collector: s.server.CollectorUser, Manager: s.server.ManagerUser,
 		Status:    chosen.Status,
 		PodsFirst: func() bool { return chosen.Features().PodsFirst },
@@ -93,7 +98,7 @@ func (s *start) cluster() *Cluster {
 	}
 	return &Cluster{
 		Backend: chosen, config: s.config, logger: s.logger, admin: s.server.Admin, client: s.client, scheme: s.scheme,
-		reports:  &report.Builder{Cluster: explainer, Log: s.log, Guard: s.guard, Logger: s.logger, Others: chosen.ClaimedByOthers},
+		reports:  &report.Builder{Cluster: explainer, Log: s.log, Guard: s.guard, Logger: s.logger, Namespaces: s.namespaces},
 		cleanups: s.cleanups,
 	}
 }
@@ -137,12 +142,15 @@ func (s *start) awaitDefaultNamespace(ctx context.Context) error {
 	return s.client.AwaitDefaultNamespace(ctx)
 }
 
-// observe sets up the deletion log and the denials. Other observers must have subscribed already.
+// observe sets up the deletion log, the denials and the watch on the operator. Other observers must have subscribed already.
 func (s *start) observe(log *audit.Log, find deletions.OwnerFinder) {
 	s.log = log
 	s.record = deletions.NewRecord(log, s.logger, s.config.Listener)
 	s.denials = rbac.NewDenials(log)
-	s.server.Admin = s.record.Explaining(s.server.Admin)
+	// The backend is chosen later.
+	s.namespaces = scope.NewNamespaces(func() []string { return s.backend.ClaimedByOthers(context.Background()) })
+	s.operator = operator.New(log, s.denials, s.namespaces)
+	s.server.Admin = observed(s.server.Admin, s.record, s.operator)
 	s.cleanups.pushInfallible(s.record.Follow(find))
 }
 

@@ -94,5 +94,5 @@ func isRoutineWrite(e *audit.Event) bool {
 // mayRemove reports whether a request may lead to an action that explains a missing object.
 func mayRemove(e *audit.Event) bool {
 	_, announced := announcement(e)
-	return announced || e.ByController() && e.Verb != "create" && e.ObjectRef.Subresource == ""
+	return announced || e.ByController() && (e.Deletes() || e.Verb == "update" || e.Verb == "patch") && e.ObjectRef.Subresource == ""
 }

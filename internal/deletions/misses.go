@@ -70,29 +70,19 @@ func (r *Record) Explaining(config *rest.Config) *rest.Config {
 	if r.log.Off() != nil {
 		return config
 	}
-	config = rest.CopyConfig(config)
-	config.Wrap(func(next http.RoundTripper) http.RoundTripper { return explaining{next: next, record: r} })
-	return config
+	return kube.Intercept(config, r.roundTrip)
 }
 
-type explaining struct {
-	next   http.RoundTripper
-	record *Record
-}
-
-func (t explaining) RoundTrip(request *http.Request) (*http.Response, error) {
-	response, err := t.next.RoundTrip(request)
+func (r *Record) roundTrip(request *http.Request, next http.RoundTripper) (*http.Response, error) {
+	response, err := next.RoundTrip(request)
 	if err != nil || !isMissStatus(response.StatusCode) {
 		return response, err
 	}
 	// Other tests' misses are no reason to wait.
 	own := func(m miss) bool { return m.auditID == response.Header.Get("Audit-Id") }
-	t.record.await(request.Context(), missPatience+searchPatience, func() bool { return !slices.ContainsFunc(t.record.misses, own) })
+	r.await(request.Context(), missPatience+searchPatience, func() bool { return !slices.ContainsFunc(r.misses, own) })
 	return response, nil
 }
-
-// WrappedRoundTripper lets client-go reach the connections, to close them or to upgrade one.
-func (t explaining) WrappedRoundTripper() http.RoundTripper { return t.next }
 
 // CatchUp reads the audit log, and waits for the controllers' unfinished requests. Afterwards, the
 // Record includes any removal that the caller has already observed.

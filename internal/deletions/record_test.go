@@ -61,7 +61,7 @@ func notFound(t *testing.T, record *Record, log audittest.Log, id, name string) 
 		log.Add(event)
 		return &http.Response{StatusCode: http.StatusNotFound, Header: http.Header{"Audit-Id": {id}}, Body: http.NoBody}, nil
 	})
-	response, err := explaining{next: answer, record: record}.RoundTrip(new(http.Request).WithContext(t.Context()))
+	response, err := record.roundTrip(new(http.Request).WithContext(t.Context()), answer)
 	kit.Must(t, err)
 	kit.Must(t, response.Body.Close())
 }

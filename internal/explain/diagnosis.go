@@ -32,12 +32,16 @@ func (d *diagnosis) cause(ctx context.Context, s subject, v verdict) string {
 	case s.IsPod():
 		return v.lack + d.podCause(ctx, s)
 	case v.final:
+	case v.untended:
+		detail = d.lastReconcile(s.Object)
 	case s.Kind.IsWorkload():
 		detail = d.workloadCause(ctx, s)
 	case s.Kind.Is("persistentvolumeclaims"):
 		detail = d.claimCause(ctx, s)
 	case s.Kind.Is("services"):
 		detail = d.serviceCause(ctx, s)
+	default:
+		detail = d.Operator.LastReconcile(s.Object)
 	}
 	return withDetail(v.lack, detail)
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
 )
 
@@ -34,8 +35,9 @@ type Cluster struct {
 	// as, where that is known. Admission may refuse them what it allows an administrator.
 	Collector, Manager kube.Identity
 	// Record and Denials are empty unless kcmenv configured the API server's audit log.
-	Record  *deletions.Record
-	Denials *rbac.Denials
+	Record   *deletions.Record
+	Denials  *rbac.Denials
+	Operator *operator.Operator
 	// Foreign is set for a cluster that kcmenv did not start.
 	Foreign bool
 	// MayProbe, if it is set, narrows down the objects that dry runs are made on.

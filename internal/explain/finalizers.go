@@ -81,7 +81,7 @@ func (e *explainer) explainForeignFinalizer(o kube.Object, remains string) {
 	created, deleted := e.Record.Lifetime(o)
 	denials := e.Denials.BearingOn(o, created, deleted)
 	if len(denials) == 0 {
-		e.say(o, remains+"; is its controller running?")
+		e.say(o, remains+"; "+e.lastReconcile(o))
 	}
 	// The latest denials are the likeliest to come from the controller's clean-up.
 	for _, denial := range denials[max(0, len(denials)-maxDenials):] {

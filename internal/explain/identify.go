@@ -2,6 +2,7 @@ package explain
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"reflect"
 	"slices"
@@ -29,6 +30,34 @@ func (c Cluster) Name(ctx context.Context, scheme *runtime.Scheme, objects ...cl
 		return err
 	})
 	return targets, err
+}
+
+// KindOf finds the kind of a caller's object, which need not have a name.
+func (c Cluster) KindOf(ctx context.Context, scheme *runtime.Scheme, object client.Object) (kube.Kind, error) {
+	if isNil(object) {
+		return kube.Kind{}, errors.New("the object is nil; give one of the kind, such as &corev1.Secret{}")
+	}
+	gvk, err := kindOf(object, scheme)
+	if err != nil {
+		return kube.Kind{}, err
+	}
+	api, err := c.Client.Discover(ctx)
+	if err != nil {
+		return kube.Kind{}, err
+	}
+	kind, served, err := c.find(ctx, api, gvk.GroupKind())
+	if err == nil && !served {
+		err = notServed(gvk)
+	}
+	return kind, err
+}
+
+func isNil(object client.Object) bool {
+	return object == nil || reflect.ValueOf(object).Kind() == reflect.Pointer && reflect.ValueOf(object).IsNil()
+}
+
+func notServed(gvk schema.GroupVersionKind) error {
+	return fmt.Errorf("the API server serves no kind %s; check the object's apiVersion and kind", gvk.GroupKind())
 }
 
 // identify finds each object's kind and UID, and leaves out those known to be gone.
@@ -64,18 +93,16 @@ func (c Cluster) describe(ctx context.Context, scheme *runtime.Scheme, objects [
 	}
 	var targets []kube.Object
 	for i, object := range objects {
-		if object == nil || reflect.ValueOf(object).Kind() == reflect.Pointer && reflect.ValueOf(object).IsNil() {
+		if isNil(object) {
 			return nil, fmt.Errorf("object %d of %d to wait for is nil", i+1, len(objects))
 		}
 		gvk, err := kindOf(object, scheme)
 		if err != nil {
 			return nil, err
 		}
-		kind, served := api.Find(gvk.GroupKind())
-		if !served {
-			if kind, served, err = c.undiscovered(ctx, gvk.GroupKind()); err != nil {
-				return nil, requestFailed("the CRD of "+gvk.Kind, err)
-			}
+		kind, served, err := c.find(ctx, api, gvk.GroupKind())
+		if err != nil {
+			return nil, requestFailed("the CRD of "+gvk.Kind, err)
 		}
 		target := kube.Object{Kind: kind, ObjectMeta: metav1.ObjectMeta{Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID()}}
 		switch {
@@ -84,7 +111,7 @@ func (c Cluster) describe(ctx context.Context, scheme *runtime.Scheme, objects [
 		case !served && slices.ContainsFunc(api.Unavailable, func(gv schema.GroupVersion) bool { return gv.Group == gvk.Group }):
 			return nil, fmt.Errorf("cannot look for %s %s: APIService %s.%s is unavailable", gvk.Kind, printable.Name(target.Name), gvk.Version, gvk.Group)
 		case !served && (target.UID == "" || !mayBeGone):
-			return nil, fmt.Errorf("the API server serves no kind %s; check the object's apiVersion and kind", gvk.GroupKind())
+			return nil, notServed(gvk)
 		case served && kind.Version == "":
 			return nil, fmt.Errorf("cannot look for %s %s: its CustomResourceDefinition serves no version; serve one", gvk.Kind, printable.Name(target.Name))
 		case !served:
@@ -99,9 +126,12 @@ func (c Cluster) describe(ctx context.Context, scheme *runtime.Scheme, objects [
 	return targets, nil
 }
 
-// undiscovered finds a kind that discovery does not list, by looking for its CRD. The CRD may be
+// find returns a kind. If discovery does not list it, find looks for its CRD. The CRD may be
 // too new for discovery, or may still have objects but serve no version.
-func (c Cluster) undiscovered(ctx context.Context, groupKind schema.GroupKind) (kube.Kind, bool, error) {
+func (c Cluster) find(ctx context.Context, api kube.API, groupKind schema.GroupKind) (kube.Kind, bool, error) {
+	if kind, served := api.Find(groupKind); served {
+		return kind, true, nil
+	}
 	crds, err := c.Client.Extensions.ApiextensionsV1().CustomResourceDefinitions().List(ctx, metav1.ListOptions{})
 	if kube.Refused(err) {
 		return kube.Kind{}, false, nil // This user may not list CRDs, so trust discovery.

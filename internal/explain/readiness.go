@@ -58,6 +58,8 @@ type verdict struct {
 	// slight is set if the lack may well be normal, as for a kind that has no conditions. A wait
 	// for the object still treats it as not ready, but a report on a whole namespace leaves it out.
 	slight bool
+	// untended is set if nothing shows that a controller has seen the object as it is.
+	untended bool
 }
 
 func judge(s subject) verdict {
@@ -200,5 +202,5 @@ func judgeConditions(s subject) verdict {
 	if lack := cmp.Or(s.condition(metav1.ConditionFalse, "Ready", "Available"), s.condition(metav1.ConditionUnknown, "Ready", "Available")); lack != "" {
 		return verdict{lack: lack}
 	}
-	return verdict{lack: cmp.Or(stale, "it has no Ready or Available condition") + "; is its controller running?", slight: true}
+	return verdict{lack: cmp.Or(stale, "it has no Ready or Available condition"), slight: true, untended: true}
 }

@@ -59,11 +59,11 @@ func TestJudge(t *testing.T) {
 		{claim, "spec: {resources: {requests: {storage: 2Gi}}}, status: {phase: Bound, capacity: {storage: 1Gi}}", verdict{lack: "its volume has not grown from 1Gi to 2Gi"}},
 		{"v1 Service", "spec: {type: LoadBalancer}", verdict{lack: "its load balancer has no address"}},
 
-		{custom, "", verdict{lack: "it has no Ready or Available condition; is its controller running?", slight: true}},
+		{custom, "", verdict{lack: "it has no Ready or Available condition", slight: true, untended: true}},
 		{custom, "status: {conditions: [{type: Available, status: 'True'}]}", verdict{}},
 		{custom, "status: {conditions: [{type: Ready, status: 'False', message: broken}]}", verdict{lack: "Ready is False: broken"}},
 		{custom, "status: {observedGeneration: 1, conditions: [{type: Ready, status: 'True'}]}", verdict{
-			lack: "Ready is True, but its status is for generation 1, and its spec is at generation 2; is its controller running?", slight: true,
+			lack: "Ready is True, but its status is for generation 1, and its spec is at generation 2", slight: true, untended: true,
 		}},
 	} {
 		if got := judge(parse(t, test.kind, test.content)); got != test.want {

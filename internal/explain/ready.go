@@ -120,7 +120,7 @@ func (c Cluster) notReady(ctx context.Context, targets []kube.Object, predicate 
 			break
 		}
 		if lines := d.chain(grace, target); len(lines) > 0 {
-			reports = append(reports, fmt.Sprintf("%s %s:\n  %s", headline(target), predicate, strings.Join(lines, "\n  ")))
+			reports = append(reports, fmt.Sprintf("%s %s:\n%s  %s", headline(target), predicate, c.troubles(target), strings.Join(lines, "\n  ")))
 		}
 	}
 	switch {

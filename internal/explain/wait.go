@@ -149,9 +149,9 @@ func (c Cluster) stuck(ctx context.Context, targets []kube.Object, ended error, 
 		case exists && o.Terminating():
 			why := c.Explain(ctx, o)
 			explained = append(explained, Explained{Object: o, Why: why})
-			reports = append(reports, fmt.Sprintf("%s is still terminating after %s:\n%s", subject, waited, why))
+			reports = append(reports, fmt.Sprintf("%s is still terminating after %s:\n%s%s", subject, waited, c.troubles(o), why))
 		case exists:
-			reports = append(reports, fmt.Sprintf("%s still exists after %s:\n%s", subject, waited, c.Explain(ctx, o)))
+			reports = append(reports, fmt.Sprintf("%s still exists after %s:\n%s%s", subject, waited, c.troubles(o), c.Explain(ctx, o)))
 		}
 	}
 	if len(reports) == 0 {

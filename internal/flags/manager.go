@@ -4,12 +4,16 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 )
+
+// BinderPeriod is how often the volume binder goes through all claims and volumes.
+const BinderPeriod = 500 * time.Millisecond
 
 // ServerFacts is what the controllers need to know about the API server. The fields are empty if
 // kcmenv did not start the server.
@@ -99,7 +103,7 @@ func (m Manager) defaults() map[string][]string {
 	supply(m.Controllers.Has(controllers.ServiceAccountToken), "service-account-private-key-file", m.Server.ServiceAccountKey)
 	supply(m.Controllers.Has(controllers.CSRSigning), "cluster-signing-cert-file", m.Server.SigningCert)
 	supply(m.Controllers.Has(controllers.CSRSigning), "cluster-signing-key-file", m.Server.SigningKey)
-	supply(m.Controllers.Has(controllers.VolumeBinder), "pvclaimbinder-sync-period", "500ms")
+	supply(m.Controllers.Has(controllers.VolumeBinder), "pvclaimbinder-sync-period", BinderPeriod.String())
 	// A quota on a new kind takes effect only after this period. It must not be much shorter,
 	// because each recount can miss an object that is just being created.
 	supply(m.Controllers.Has(controllers.ResourceQuota), "resource-quota-sync-period", "10s")

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strconv"
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
@@ -190,4 +191,11 @@ func ForEach(objects []Object, do func(Object) error) error {
 // Filter returns the objects that keep accepts.
 func Filter(objects []Object, keep func(Object) bool) []Object {
 	return slices.DeleteFunc(slices.Clone(objects), func(o Object) bool { return !keep(o) })
+}
+
+// VersionOf parses a resource version. It returns zero for one that is not a number, as an
+// aggregated API server's may be.
+func VersionOf(resourceVersion string) uint64 {
+	version, _ := strconv.ParseUint(resourceVersion, 10, 64)
+	return version
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 // Nodes are a cluster's simulated nodes, of which there may be none.
@@ -30,6 +31,8 @@ type Nodes interface {
 	Steer(ctx context.Context, wish Wish, journal *Journal) error
 	// Undo puts back the states that a journal's steering replaced, unless they have been set since.
 	Undo(context.Context, *Journal) error
+	// Pending returns what the simulation has yet to do, if the API server's caches are current.
+	Pending(context.Context, scope.Func) ([]Work, error)
 	// Tends reports whether a pod has a simulated kubelet.
 	Tends(pod kube.Object) bool
 	// Provides reports whether an object is one that Restore brings back.
@@ -88,6 +91,9 @@ func (None) Steer(context.Context, Wish, *Journal) error {
 
 // Undo implements Nodes.
 func (None) Undo(context.Context, *Journal) error { return nil }
+
+// Pending implements Nodes.
+func (None) Pending(context.Context, scope.Func) ([]Work, error) { return nil, nil }
 
 // Tends implements Nodes.
 func (None) Tends(kube.Object) bool { return false }

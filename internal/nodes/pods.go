@@ -39,7 +39,7 @@ func (s *simulator) tendPod(ctx context.Context, pod *corev1.Pod) error {
 		return s.makeRoom(ctx, pod)
 	}
 	if deadline, has := kubelet.Deadline(pod); has && time.Now().Before(deadline) {
-		s.queue.AddAfter(task{kind: podKind, namespace: pod.Namespace, name: pod.Name}, time.Until(deadline))
+		s.queue.AddAfter(task{kind: podKind, namespace: pod.Namespace, name: pod.Name}, time.Until(deadline), false, nil)
 	}
 	_, err := s.syncPod(ctx, pod)
 	return err

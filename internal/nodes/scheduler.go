@@ -3,6 +3,8 @@ package nodes
 import (
 	"context"
 	"fmt"
+	"os"
+	"path/filepath"
 	"strings"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
@@ -19,13 +21,17 @@ const schedulerReady = "Handlers synced"
 
 // startScheduler launches the process, and returns at once.
 func startScheduler(o Options) (*supervisor.Component, error) {
+	configFile := filepath.Join(o.Guard.Dir(), binaries.Scheduler+".yaml")
 	scheduler, err := supervisor.NewComponent(supervisor.Spec{
 		Program: binaries.Scheduler, Name: binaries.Scheduler, Consequence: "no pod will be scheduled",
 		Binary: o.SchedulerBinary, Out: o.Out, Err: o.Err,
-		Args:   func(kubeconfig string) []string { return flags.Scheduler(kubeconfig, o.Server) },
+		Args:   func(string) []string { return flags.Scheduler(configFile, o.Server) },
 		Config: o.SchedulerConfig, Client: o.Client, Guard: o.Guard, Logger: o.Logger,
 	})
 	if err != nil {
+		return nil, err
+	}
+	if err := os.WriteFile(configFile, flags.SchedulerConfig(scheduler.Kubeconfig()), 0o600); err != nil {
 		return nil, err
 	}
 	scheduler.Start(func(context.Context) supervisor.Run { return supervisor.Run{AwaitReady: awaitScheduler} })

@@ -15,14 +15,15 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/supervisor"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 const (
 	workers = 8
 
 	firstRetry = 2 * time.Millisecond
-	// longestRetry is short, because the suite may be just about to serve a webhook that fails now.
-	longestRetry = 500 * time.Millisecond
+	// LongestRetry is short, because the suite may be just about to serve a webhook that fails now.
+	LongestRetry = 500 * time.Millisecond
 	// quietRetries is how many times a task may fail before an Event reports the failure.
 	quietRetries = 3
 )
@@ -59,7 +60,12 @@ type simulator struct {
 	classes    mirror[*storagev1.StorageClass]
 	services   mirror[*corev1.Service]
 
-	queue   workqueue.TypedRateLimitingInterface[task]
+	watches []*watch
+
+	// queue stands in front of ready, from which the workers take their tasks.
+	queue   track.Queue[task]
+	ready   workqueue.TypedInterface[task]
+	backOff workqueue.TypedRateLimiter[task]
 	stop    context.CancelFunc
 	running sync.WaitGroup
 }
@@ -79,8 +85,10 @@ func startSimulator(ctx context.Context, o Options) (*simulator, error) {
 	}
 	lifetime, stop := context.WithCancel(context.Background())
 	s.stop = stop
-	s.queue = workqueue.NewTypedRateLimitingQueue(workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, longestRetry))
-	s.watch(lifetime)
+	s.ready = workqueue.NewTyped[task]()
+	s.queue.Push = func(t task, _ *int) { s.ready.Add(t) }
+	s.backOff = workqueue.NewTypedItemExponentialFailureRateLimiter[task](firstRetry, LongestRetry)
+	s.startWatches(lifetime)
 	for range workers {
 		s.background(func() {
 			for s.work(lifetime) {
@@ -92,7 +100,8 @@ func startSimulator(ctx context.Context, o Options) (*simulator, error) {
 
 func (s *simulator) Stop() error {
 	s.stop()
-	s.queue.ShutDown()
+	s.queue.Stop()
+	s.ready.ShutDown()
 	s.running.Wait()
 	return s.scheduler.Stop()
 }
@@ -106,16 +115,18 @@ func (s *simulator) background(run func()) {
 }
 
 func (s *simulator) enqueue(kind string, object metav1.Object) {
-	s.queue.Add(task{kind: kind, namespace: object.GetNamespace(), name: object.GetName()})
+	s.queue.Add(task{kind: kind, namespace: object.GetNamespace(), name: object.GetName()}, nil)
 }
 
 // work does one task, and reports whether there may be more.
 func (s *simulator) work(ctx context.Context) bool {
-	t, over := s.queue.Get()
+	t, over := s.ready.Get()
 	if over {
 		return false
 	}
-	defer s.queue.Done(t)
+	defer s.ready.Done(t)
+	s.queue.Begin(t)
+	defer s.queue.End(t)
 	switch t.kind {
 	case podKind:
 		attempt(ctx, s, t, &s.pods, s.tendPod)
@@ -138,18 +149,18 @@ func (s *simulator) work(ctx context.Context) bool {
 func attempt[T metav1.Object](ctx context.Context, s *simulator, t task, from *mirror[T], sync func(context.Context, T) error) {
 	object, exists := from.get(t.namespace, t.name)
 	if !exists {
-		s.queue.Forget(t)
+		s.backOff.Forget(t)
 		return
 	}
 	err := sync(ctx, object)
 	if err == nil {
-		s.queue.Forget(t)
+		s.backOff.Forget(t)
 		return
 	}
-	if s.queue.NumRequeues(t) >= quietRetries && !lostRace(err) && !kube.Unreachable(err) {
+	if s.backOff.NumRequeues(t) >= quietRetries && !lostRace(err) && !kube.Unreachable(err) {
 		s.warn(ctx, t.kind, object, "SimulationFailed", fmt.Sprint("kcmenv's simulation failed to update this object: ", err))
 	}
-	s.queue.AddRateLimited(t)
+	s.queue.AddAfter(t, s.backOff.When(t), true, nil)
 }
 
 // lostRace reports whether a write failed only because somebody else was quicker.

@@ -10,8 +10,11 @@ import (
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	"k8s.io/apimachinery/pkg/runtime"
+
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 // A mirror is a cache, filled by a watch, of the objects of one kind. Readers must not change the
@@ -62,19 +65,22 @@ func (m *mirror[T]) update(object T, gone bool) {
 // follow watches source in the background. For each change it updates m, unless that is nil,
 // and then calls changed.
 func follow[T metav1.Object, L kube.List](ctx context.Context, s *simulator, source kube.Source[L], m *mirror[T], changed func(object T, gone bool)) {
+	w := &watch{list: func(ctx context.Context) (runtime.Object, error) { return source.List(ctx, track.FromCache()) }}
+	s.watches = append(s.watches, w)
 	s.background(func() {
 		kube.Follow(ctx, source, func(object T, gone bool) {
 			if m != nil {
 				m.update(object, gone)
 			}
 			changed(object, gone)
+			w.seen.Note(object, gone)
 		}, func(error) {})
 	})
 }
 
-// watch starts the watches. Each change queues the objects that depend on the changed one, so the
+// startWatches starts the watches. Each change queues the objects that depend on the changed one, so the
 // mirrors may fill in any order.
-func (s *simulator) watch(ctx context.Context) {
+func (s *simulator) startWatches(ctx context.Context) {
 	core := s.client.CoreV1()
 	follow(ctx, s, core.Pods(""), &s.pods, func(pod *corev1.Pod, gone bool) {
 		if s.enqueue(podKind, pod); gone {

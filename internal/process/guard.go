@@ -54,6 +54,8 @@ type Guard struct {
 	mu      sync.Mutex
 	adopted []string
 	logs    []*Log
+	// pids holds the name of each running program, by its process id.
+	pids map[int]string
 
 	// teeMu serializes writes to the caller's writers, which several processes may share.
 	teeMu sync.Mutex
@@ -73,7 +75,7 @@ func newGuard(parent, pattern, shell string) (*Guard, error) {
 	if dir, err = filepath.Abs(dir); err != nil {
 		return nil, err
 	}
-	g := &Guard{dir: dir, shell: shell}
+	g := &Guard{dir: dir, shell: shell, pids: map[int]string{}}
 	if g.registry, err = newRegistry(dir); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}

@@ -56,8 +56,10 @@ func (g *Guard) Start(c Command) (*Process, error) {
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start %s: %w", c.Log.name, err)
 	}
+	ended := g.noteRunning(c.Log, cmd.Process.Pid)
 	go func() {
 		defer close(p.done)
+		defer ended()
 		_ = cmd.Wait() // ProcessState has the outcome.
 		g.registry.remove(cmd.Process.Pid)
 	}()

@@ -23,6 +23,7 @@ echo "started $$" >&4
 if [ -e "$dir/` + gateName + `" ]; then
 	"$binary" "$@" 3>&- 4>&- &
 	child=$!
+	echo "runs $child" >&4
 	[ -n "$stopping" ] && kill -s "$signal" "$child"
 	while wait "$child" 2>/dev/null; status=$?; kill -0 "$child" 2>/dev/null; do :; done
 else
@@ -91,7 +92,7 @@ func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) (*Wrapper, er
 	go func() {
 		defer close(w.done)
 		defer reports.Close()
-		if w.status = g.followWrapper(closing, reports, holder); w.status != "" && options.Died != nil {
+		if w.status = g.followWrapper(closing, log, reports, holder); w.status != "" && options.Died != nil {
 			options.Died(w.exitError())
 		}
 	}()
@@ -114,7 +115,7 @@ func (g *Guard) script(binary string, log *Log, options WrapOptions) string {
 
 // followWrapper reads a script's reports until it has gone. It returns how the
 // binary ended, or "" if it was asked to or never ran.
-func (g *Guard) followWrapper(closing context.Context, reports, holder *os.File) string {
+func (g *Guard) followWrapper(closing context.Context, log *Log, reports, holder *os.File) string {
 	group, asked := 0, false
 	for lines := bufio.NewScanner(reports); lines.Scan(); {
 		word, argument, _ := strings.Cut(lines.Text(), " ")
@@ -122,6 +123,8 @@ func (g *Guard) followWrapper(closing context.Context, reports, holder *os.File)
 		case word == "started":
 			group, _ = number, holder.Close()
 			defer context.AfterFunc(closing, func() { killGroup(number) })()
+		case word == "runs":
+			defer g.noteRunning(log, number)()
 		case word == "stopping":
 			asked = true
 		case asked:

@@ -45,7 +45,10 @@ func (d Denial) String() string {
 		user, verb, target, scope, role, d.Group, resource, d.Verb)
 }
 
-const persistentRefusals = 3
+const (
+	persistentRefusals = 3
+	keptRequests       = 256
+)
 
 // Denials is what RBAC has refused, according to an audit log.
 type Denials struct {
@@ -59,6 +62,13 @@ type Denials struct {
 	// tending holds the kinds that each user has read or updated. Such a user may be the
 	// kind's controller.
 	tending sets.Set[tender]
+	// latest holds the last few requests that were refused.
+	latest []refusedRequest
+}
+
+type refusedRequest struct {
+	auditID string
+	denials []Denial
 }
 
 type tender struct {
@@ -83,7 +93,11 @@ func (d *Denials) Observe(e *audit.Event) {
 	if e.Succeeded() && !e.ByControlPlane() && e.Verb != "create" && !e.Deletes() {
 		d.tending.Insert(tender{user: e.AuthorizedUser(), resource: e.ObjectRef.GroupResource()})
 	}
-	for _, denial := range denialsOf(e) {
+	denials := denialsOf(e)
+	if len(denials) > 0 {
+		d.latest = append(d.latest[max(0, len(d.latest)-keptRequests):], refusedRequest{auditID: e.AuditID, denials: denials})
+	}
+	for _, denial := range denials {
 		if d.count[denial]++; d.count[denial] == 1 {
 			d.all = append(d.all, denial)
 		}
@@ -94,6 +108,19 @@ func (d *Denials) Observe(e *audit.Event) {
 // Since returns the distinct requests that RBAC has refused since a time, oldest first.
 func (d *Denials) Since(since time.Time) []Denial {
 	return d.where(func(denial Denial) bool { return !d.last[denial].Before(since) })
+}
+
+// Of returns what RBAC denied in a request that has just been answered, if anything.
+func (d *Denials) Of(auditID string) []Denial {
+	d.log.Sync()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	for _, request := range d.latest {
+		if request.auditID == auditID {
+			return request.denials
+		}
+	}
+	return nil
 }
 
 // BearingOn returns the denials that may keep a controller from removing its finalizer from an

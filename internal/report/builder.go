@@ -20,6 +20,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 const (
@@ -35,12 +36,10 @@ const (
 // A Builder gathers the reports on one cluster.
 type Builder struct {
 	explain.Cluster
-	Log    *audit.Log
-	Guard  *process.Guard
-	Logger *logging.Logger
-	// Others returns the namespaces of tests in other processes.
-	Others     func(context.Context) []string
-	Namespaces Namespaces
+	Log        *audit.Log
+	Guard      *process.Guard
+	Logger     *logging.Logger
+	Namespaces *scope.Namespaces
 
 	mu      sync.Mutex
 	printed []printed
@@ -64,15 +63,15 @@ func (b *Builder) list(ctx context.Context, namespaces ...string) (all kube.List
 	return all, nil
 }
 
-// state returns why some of the objects are stuck and, if scope asks, why others are not ready.
-func state(ctx context.Context, cluster explain.Cluster, objects []kube.Object, scope Scope) Report {
+// state returns why some of the objects are stuck and, if s asks, why others are not ready.
+func state(ctx context.Context, cluster explain.Cluster, objects []kube.Object, s Scope) Report {
 	limit := fullLines
-	if scope.Brief {
+	if s.Brief {
 		limit = briefLines
 	}
 	r := Report{}
 	r.Add(Stuck, cluster.ExplainAll(ctx, kube.Filter(objects, kube.Object.Terminating), limit)...)
-	if scope.Unready {
+	if s.Unready {
 		r.Add(Unready, cluster.Unready(ctx, objects)...)
 	}
 	return r
@@ -89,22 +88,22 @@ type Scope struct {
 }
 
 // Survey reports on the present state of all the objects in a scope.
-func (b *Builder) Survey(ctx context.Context, scope Scope) (Report, error) {
+func (b *Builder) Survey(ctx context.Context, s Scope) (Report, error) {
 	b.Record.CatchUp()
-	listing, err := b.list(ctx, scope.Namespace)
+	listing, err := b.list(ctx, s.Namespace)
 	if err != nil {
 		return nil, err
 	}
-	if scope.Namespace != "" {
-		itself, exists, err := b.Client.Get(ctx, kube.NamespaceKind(), "", scope.Namespace, "")
+	if s.Namespace != "" {
+		itself, exists, err := b.Client.Get(ctx, kube.NamespaceKind(), "", s.Namespace, "")
 		if exists {
 			listing.Objects = append(listing.Objects, itself)
 		} else if err == nil {
-			return nil, fmt.Errorf("there is no namespace %q", scope.Namespace)
+			return nil, fmt.Errorf("there is no namespace %q", s.Namespace)
 		}
 	}
 	// Most suites end by deleting their namespaces, so a brief survey has one line for all of those.
-	setAside := scope.Brief && !b.Fast && b.Status(controllers.Namespace).Runs()
+	setAside := s.Brief && !b.Fast && b.Status(controllers.Namespace).Runs()
 	var namespaces, waiting, others []kube.Object
 	for _, o := range listing.Objects {
 		switch {
@@ -117,7 +116,7 @@ func (b *Builder) Survey(ctx context.Context, scope Scope) (Report, error) {
 		}
 	}
 	// Namespaces come first, because explaining one also explains its contents.
-	r := state(ctx, b.AskedAbout(""), slices.Concat(namespaces, others), scope)
+	r := state(ctx, b.AskedAbout(""), slices.Concat(namespaces, others), s)
 	r.Add(Stuck, unlisted(listing.Failed, r.Texts(Stuck))...)
 	if len(waiting) > 0 {
 		r.Add(Waiting, explain.NameGroup("Namespace", waiting[0].Name, len(waiting))+": the namespace controller starts only after 5s; "+cure.FastNamespaces)

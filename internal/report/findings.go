@@ -26,6 +26,7 @@ func (w Window) gather(ctx context.Context) Report {
 	w.addRecorded(r)
 	r.Add(Broken, w.failures(len(unreadable) > 0)...)
 	r.Add(Broken, unreadable...)
+	r.Add(Operator, w.Operator.Findings(w.test, w.covers, w.opened)...)
 	r.Add(Refused, w.denials(ctx, r.Texts(Stuck))...)
 	r.Add(Warnings, w.warnings(ctx)...)
 	r.Add(Logged, w.loggedErrors(objects)...)
@@ -47,7 +48,7 @@ func (w Window) testsObjects(ctx context.Context) (objects []kube.Object, unread
 	}
 	covered := kube.Filter(listing.Objects, func(o kube.Object) bool { return w.covers(home(o.Kind.GroupResource(), o.Namespace, o.Name)) })
 	family := kube.UIDs(kube.Filter(covered, func(o kube.Object) bool {
-		return versionOf(o.ResourceVersion) > w.version || w.Record.AskedSince(o, w.opened)
+		return kube.VersionOf(o.ResourceVersion) > w.version || w.Record.AskedSince(o, w.opened)
 	}))
 	kube.Dependents(covered, family, kube.AnyOwner)
 	return kube.Filter(covered, func(o kube.Object) bool { return family.Has(o.UID) }), unreadable
@@ -92,8 +93,7 @@ func (w Window) coversDenial(denial rbac.Denial) bool {
 		return w.covers(denial.Namespace)
 	}
 	home, _, _ := strings.Cut(strings.TrimPrefix(denial.User, "system:serviceaccount:"), ":")
-	used, known := w.Namespaces.usedBy(home, w.test)
-	return used || !known && !slices.Contains(w.others, home)
+	return w.Namespaces.UsedBy(w.test)(home)
 }
 
 func (w Window) warnings(ctx context.Context) (entries []string) {
@@ -103,10 +103,10 @@ func (w Window) warnings(ctx context.Context) (entries []string) {
 			continue // testsObjects has reported it.
 		}
 		slices.SortFunc(events.Items, func(a, b corev1.Event) int {
-			return cmp.Compare(versionOf(b.ResourceVersion), versionOf(a.ResourceVersion))
+			return cmp.Compare(kube.VersionOf(b.ResourceVersion), kube.VersionOf(a.ResourceVersion))
 		})
 		for _, event := range events.Items {
-			if about := event.InvolvedObject; w.covers(event.Namespace) && versionOf(event.ResourceVersion) > w.version {
+			if about := event.InvolvedObject; w.covers(event.Namespace) && kube.VersionOf(event.ResourceVersion) > w.version {
 				entries = append(entries, printable.Line(fmt.Sprintf("%s %s: %s: %s", about.Kind, kube.QualifiedName(about.Namespace, about.Name), event.Reason, event.Message)))
 			}
 		}

@@ -8,23 +8,24 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 // printed holds the entries of a report that has been printed, so that they are not repeated.
 type printed struct {
-	test    Test
+	test    scope.Test
 	at      time.Time
 	entries sets.Set[string]
 }
 
 // Report returns what happened in the window, or "" if all of it has already been reported.
 // current is the test that the report is printed for.
-func (w Window) Report(ctx context.Context, current Test) string {
-	w.others = w.Others(ctx)
+func (w Window) Report(ctx context.Context, current scope.Test) string {
 	return w.print(w.gather(ctx), current)
 }
 
-func (w Window) print(r Report, current Test) string {
+func (w Window) print(r Report, current scope.Test) string {
 	told, fresh := w.told(current), sets.New[string]()
 	for topic := range Topic(len(titles)) {
 		r[topic] = slices.DeleteFunc(r[topic], func(entry Entry) bool {
@@ -47,12 +48,12 @@ func (w Window) print(r Report, current Test) string {
 
 // told returns the entries that have been printed for a test or its subtests since the
 // window was opened.
-func (w Window) told(test Test) sets.Set[string] {
+func (w Window) told(test scope.Test) sets.Set[string] {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	told := sets.New[string]()
 	for _, p := range w.printed {
-		if p.at.After(w.opened) && test.contains(p.test) {
+		if p.at.After(w.opened) && test.Contains(p.test) {
 			told = told.Union(p.entries)
 		}
 	}
@@ -60,7 +61,7 @@ func (w Window) told(test Test) sets.Set[string] {
 }
 
 // Abridge removes from an explanation the lines that a report has already printed.
-func (w Window) Abridge(explanation string, current Test) string {
+func (w Window) Abridge(explanation string, current scope.Test) string {
 	told, lines := w.told(current), strings.Split(explanation, "\n")
 	kept := slices.DeleteFunc(slices.Clone(lines), func(line string) bool { return told.Has(strings.TrimSpace(line)) })
 	if len(kept) < len(lines) {

@@ -26,6 +26,7 @@ type Topic int
 // The topics, with the likeliest cause of a failure first.
 const (
 	Broken Topic = iota
+	Operator
 	Habits
 	Refused
 	Missed
@@ -41,6 +42,7 @@ const (
 
 var titles = []string{
 	Broken:   "What broke in the cluster",
+	Operator: "What went wrong in the operator",
 	Habits:   "Habits that a real garbage collector breaks",
 	Refused:  "What RBAC refused",
 	Missed:   "Why requests got NotFound",

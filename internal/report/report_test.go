@@ -7,6 +7,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/explain"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 func numbered(count int) (entries []Entry) {
@@ -61,11 +62,11 @@ func TestNothingIsPrintedTwiceForATest(t *testing.T) {
 	} {
 		r := Report{}
 		r.Add(Stuck, strings.Fields(step.found)...)
-		if _, got, _ := strings.Cut(w.print(r, Test{Name: step.test}), titles[Stuck]+":"); oneLine(got) != step.want {
+		if _, got, _ := strings.Cut(w.print(r, scope.Test{Name: step.test}), titles[Stuck]+":"); oneLine(got) != step.want {
 			t.Errorf("%+v: got %q", step, got)
 		}
 	}
-	if got := oneLine(w.Abridge("still there:\n  a\n  d", Test{Name: "Test"})); got != `still there: d see "What is stuck" above` {
+	if got := oneLine(w.Abridge("still there:\n  a\n  d", scope.Test{Name: "Test"})); got != `still there: d see "What is stuck" above` {
 		t.Errorf("got the explanation %q", got)
 	}
 }
@@ -76,16 +77,16 @@ func TestAWindowKeepsToItsTest(t *testing.T) {
 		foreign bool
 		want    string
 	}{
-		"a test":                 {Window{test: Test{Name: "A"}}, false, "default a"},
-		"a subtest":              {Window{test: Test{Name: "A/sub"}}, false, "default a a-sub"},
-		"a spec that runs alone": {Window{test: Test{Name: "C", Alone: true}}, false, "default a a-sub ab"},
-		"one namespace":          {Window{test: Test{Name: "A"}, namespace: "a"}, false, "a"},
-		"on a foreign cluster":   {Window{test: Test{Name: "A"}}, true, "a"},
+		"a test":                 {Window{test: scope.Test{Name: "A"}}, false, "default a"},
+		"a subtest":              {Window{test: scope.Test{Name: "A/sub"}}, false, "default a a-sub"},
+		"a spec that runs alone": {Window{test: scope.Test{Name: "C", Alone: true}}, false, "default a a-sub ab"},
+		"one namespace":          {Window{test: scope.Test{Name: "A"}, namespace: "a"}, false, "a"},
+		"on a foreign cluster":   {Window{test: scope.Test{Name: "A"}}, true, "a"},
 	} {
 		w := test.window
-		w.Builder, w.others = &Builder{Cluster: explain.Cluster{Foreign: test.foreign}}, []string{"another-suites"}
+		w.Builder = &Builder{Cluster: explain.Cluster{Foreign: test.foreign}, Namespaces: scope.NewNamespaces(func() []string { return []string{"another-suites"} })}
 		for namespace, owner := range map[string]string{"a": "A", "a-sub": "A/sub", "ab": "AB", "ended": "A"} {
-			w.Namespaces.Add(namespace, Test{Name: owner})
+			w.Namespaces.Add(namespace, scope.Test{Name: owner})
 		}
 		w.Namespaces.End("ended")
 		var got []string

@@ -3,7 +3,6 @@ package report
 import (
 	"context"
 	"slices"
-	"strconv"
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -11,6 +10,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 // openPatience limits the request that Open makes, so that a suite which has stopped the
@@ -21,39 +21,36 @@ const openPatience = 2 * time.Second
 // since the window was opened, in the namespaces that it covers.
 type Window struct {
 	*Builder
-	test Test
+	test scope.Test
 	// namespace, if set, is the only one that the window covers.
 	namespace string
 	opened    time.Time
 	// version is the cluster's resource version when the window was opened, or zero if unknown.
 	version uint64
 	logs    map[*process.Log]int64
-	// others is what Others returned when the report began.
-	others []string
 }
 
 // Open opens a window that covers everything except the namespaces of other tests.
-func (b *Builder) Open(test Test) Window {
+func (b *Builder) Open(test scope.Test) Window {
 	ctx, cancel := context.WithTimeout(context.Background(), openPatience)
 	defer cancel()
 	w := b.open(test, "")
 	if list, err := b.Client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource).List(ctx, metav1.ListOptions{Limit: 1}); err == nil {
-		w.version = versionOf(list.ResourceVersion)
+		w.version = kube.VersionOf(list.ResourceVersion)
 	}
 	return w
 }
 
 // OpenAtStart is like Open, but the window reaches back to the cluster's start. It is for a
 // cluster that was started during the test.
-func (b *Builder) OpenAtStart(test Test) Window { return Window{Builder: b, test: test} }
+func (b *Builder) OpenAtStart(test scope.Test) Window { return Window{Builder: b, test: test} }
 
 // OpenNamespace opens a window that covers only a namespace that the test has just created.
-func (b *Builder) OpenNamespace(test Test, namespace string) Window {
-	b.Namespaces.Add(namespace, test)
+func (b *Builder) OpenNamespace(test scope.Test, namespace string) Window {
 	return b.open(test, namespace)
 }
 
-func (b *Builder) open(test Test, namespace string) Window {
+func (b *Builder) open(test scope.Test, namespace string) Window {
 	// Audit events that are still unread belong to the previous test.
 	b.Record.CatchUp()
 	b.Record.BeginTest()
@@ -65,21 +62,16 @@ func (b *Builder) open(test Test, namespace string) Window {
 	return w
 }
 
-// versionOf parses a resource version. It returns zero for one that is not a number, as an
-// aggregated API server's may be.
-func versionOf(resourceVersion string) uint64 {
-	version, _ := strconv.ParseUint(resourceVersion, 10, 64)
-	return version
-}
-
 // covers reports whether the window includes a namespace. "" stands for cluster-scoped objects.
 func (w Window) covers(namespace string) bool {
 	if w.namespace != "" {
 		return namespace == w.namespace
 	}
-	used, known := w.Namespaces.usedBy(namespace, w.test)
-	// On a cluster that kcmenv did not start, everything else belongs to other people.
-	return used || !known && !w.Foreign && !slices.Contains(w.others, namespace)
+	// On a cluster that kcmenv did not start, everything but its own belongs to other people.
+	if w.Foreign {
+		return slices.Contains(w.Namespaces.Own(w.test), namespace)
+	}
+	return w.Namespaces.UsedBy(w.test)(namespace)
 }
 
 // listed returns the namespaces to list, or "" for the whole cluster.

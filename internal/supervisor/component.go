@@ -63,7 +63,7 @@ type Component struct {
 
 // NewComponent prepares a Component's files.
 func NewComponent(spec Spec) (*Component, error) {
-	kubeconfig := filepath.Join(spec.Guard.Dir(), spec.Name+".kubeconfig")
+	kubeconfig := spec.kubeconfig()
 	if err := kube.WriteConfig(kubeconfig, spec.Config); err != nil {
 		return nil, err
 	}
@@ -77,6 +77,11 @@ func NewComponent(spec Spec) (*Component, error) {
 	command := process.Command{Path: spec.Binary, Args: spec.Args(kubeconfig), Dir: dir, Log: log, Out: spec.Out, Err: spec.Err}
 	return &Component{Supervisor: New(), spec: spec, command: command, stop: func() {}}, nil
 }
+
+func (s Spec) kubeconfig() string { return filepath.Join(s.Guard.Dir(), s.Name+".kubeconfig") }
+
+// Kubeconfig returns the path of the file with the process's credentials.
+func (c *Component) Kubeconfig() string { return c.spec.kubeconfig() }
 
 // Start keeps the process running until Stop, and returns at once. prepare is called before each
 // launch, once the API server is healthy.

@@ -34,6 +34,9 @@ func (s *Sweeper) Sweep(namespace kube.Object) {
 	t.awaken()
 }
 
+// Hasten is like Sweep, but does only what the namespace controller would do a few seconds later.
+func (s *Sweeper) Hasten(namespace kube.Object) { s.sweep(namespace) }
+
 func (s *Sweeper) sweep(namespace kube.Object) *task {
 	s.timer.saw(namespace.Name, time.Now())
 	return s.spawn(namespace.UID, func(ctx context.Context, t *task) {

@@ -111,9 +111,7 @@ type Client struct {
 // NewClient returns a Client for a test.
 func NewClient(t testing.TB, config *rest.Config) Client {
 	t.Helper()
-	config = rest.CopyConfig(config)
-	config.WarningHandlerWithContext, config.QPS = rest.NoWarnings{}, -1
-	c, err := client.New(config, client.Options{})
+	c, err := client.New(Quiet(config), client.Options{})
 	Must(t, err)
 	return Client{Client: c, t: t}
 }
@@ -221,4 +219,11 @@ func (c Client) Cascade(namespace string) {
 
 func describe(object client.Object) string {
 	return fmt.Sprintf("%T %s", object, client.ObjectKeyFromObject(object))
+}
+
+// Quiet returns a copy of a config that logs no warnings, and has no rate limit.
+func Quiet(config *rest.Config) *rest.Config {
+	config = rest.CopyConfig(config)
+	config.WarningHandlerWithContext, config.QPS = rest.NoWarnings{}, -1
+	return config
 }

@@ -4,6 +4,7 @@ package kcmtest
 
 import (
 	"context"
+	"regexp"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -12,6 +13,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/cluster"
 	"github.com/kcmenv/envtest-kcm/internal/report"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
@@ -128,18 +130,24 @@ func stillThere(env *kcmenv.Environment, c *cluster.Cluster) bool {
 	return now == c || c.Existing()
 }
 
-// testOf describes t for package report. It recognizes Ginkgo by a method that only GinkgoT() has.
-// Ginkgo runs parallel specs in separate processes, so a spec is always alone in its process.
-func testOf(t T) report.Test {
+var goTestName = regexp.MustCompile(`^(Test|Benchmark|Fuzz)`)
+
+// testOf describes t. It recognizes Ginkgo by a method that only GinkgoT() has. Ginkgo runs parallel
+// specs in separate processes, so a spec is always alone in its process.
+func testOf(t T) scope.Test {
 	_, ginkgo := t.(interface{ ParallelProcess() int })
-	return report.Test{Name: t.Name(), Alone: ginkgo}
+	return scope.Test{Name: t.Name(), Alone: ginkgo, Custom: !ginkgo && (t.Name() == "TestMain" || !goTestName.MatchString(t.Name()))}
 }
 
 func limit(t T, c *cluster.Cluster) (context.Context, context.CancelFunc) {
-	timeout := ownTimeout
 	if c.Features().Foreign {
-		timeout = existingTimeout
+		return within(t, existingTimeout)
 	}
+	return within(t, ownTimeout)
+}
+
+// within returns a context that ends after a time, or shortly before the test binary's deadline.
+func within(t T, timeout time.Duration) (context.Context, context.CancelFunc) {
 	if timed, ok := t.(interface{ Deadline() (time.Time, bool) }); ok {
 		if deadline, has := timed.Deadline(); has {
 			timeout = min(timeout, max(time.Until(deadline)-reportingTime, time.Second))

@@ -3,84 +3,19 @@ package kcmtest_test
 import (
 	"fmt"
 	"math/rand/v2"
-	"slices"
-	"strings"
-	"sync"
 	"testing"
 	"time"
 
-	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	logf "sigs.k8s.io/controller-runtime/pkg/log"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
-
-	"github.com/go-logr/logr"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
-
-func TestMain(m *testing.M) {
-	logf.SetLogger(logr.Discard())
-	kit.Main(m, shared.Stop)
-}
-
-// shared has the workload controllers, and a webhook for ConfigMaps with the label "checked".
-var (
-	shared = &kcmenv.Environment{
-		ControllerManager:     kcmenv.ControllerManager{Controllers: []string{"+workloads"}},
-		WebhookInstallOptions: kcmenv.WebhookInstallOptions{ValidatingWebhooks: []*admissionv1.ValidatingWebhookConfiguration{checkingWebhook()}},
-	}
-	startShared = sync.OnceValues(shared.Start)
-)
-
-func useShared(t *testing.T) kit.Client {
-	config, err := startShared()
-	kit.Must(t, err)
-	return kit.NewClient(t, config)
-}
-
-// A usersTest is a T whose failure is an outcome to check.
-type usersTest struct {
-	name     string
-	deadline time.Time
-	failed   bool
-	output   strings.Builder
-	cleanups []func()
-}
-
-func (u *usersTest) Cleanup(cleanup func())      { u.cleanups = append(u.cleanups, cleanup) }
-func (u *usersTest) Deadline() (time.Time, bool) { return u.deadline, !u.deadline.IsZero() }
-func (u *usersTest) Failed() bool                { return u.failed }
-func (u *usersTest) Helper()                     {}
-func (u *usersTest) Name() string                { return u.name }
-
-func (u *usersTest) Logf(format string, args ...any)   { fmt.Fprintf(&u.output, format+"\n", args...) }
-func (u *usersTest) Fatalf(format string, args ...any) { u.Errorf(format, args...) }
-
-func (u *usersTest) Errorf(format string, args ...any) {
-	u.failed = true
-	u.Logf(format, args...)
-}
-
-func (u *usersTest) end() {
-	for _, cleanup := range slices.Backward(u.cleanups) {
-		cleanup()
-	}
-	u.cleanups = nil
-}
-
-// asTest runs an example as a test, and prints any failure.
-func asTest(name string, test func(kcmtest.T)) {
-	u := &usersTest{name: name}
-	test(u)
-	u.end()
-	fmt.Print(u.output.String())
-}
 
 func TestMisuseFailsTheTest(t *testing.T) {
 	var u usersTest

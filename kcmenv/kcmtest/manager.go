@@ -2,15 +2,14 @@ package kcmtest
 
 import (
 	"cmp"
-	"context"
 
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
-	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/managers"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
@@ -22,6 +21,9 @@ import (
 // for this test are gone, so that its controllers can still remove their finalizers. If the manager
 // stops with an error, the test fails with that error.
 //
+// The manager does not reconcile the namespaces that [Namespace] created for other tests, but it serves
+// this test's subtests, and under Ginkgo every spec. [Settle] knows what it is doing.
+//
 // Unless options say otherwise, the manager uses env.Scheme, opens no metrics port, serves
 // webhooks at the address in env.WebhookInstallOptions, and accepts controller names that
 // an earlier test has already used.
@@ -31,35 +33,26 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	if c == nil {
 		return nil
 	}
-	test, namespaces := testOf(t), &c.Reports().Namespaces
-	namespaces.StopWaiting()
-	// The test's context will not do, because it ends before the cleanups that need the manager.
-	ctx, cancel := context.WithCancel(context.Background())
-	options = withDefaults(ctx, options, env)
-	mgr, err := manager.New(cmp.Or(cfg, env.Config), options)
-	if err == nil && setup != nil {
-		err = setup(mgr)
-	}
-	if err != nil {
-		cancel()
-		t.Fatalf("set up the manager: %v", err)
-		return nil
-	}
-
-	run := &managerRun{cancel: cancel, patience: cmp.Or(options.Controller.CacheSyncTimeout, max(kube.DefaultTimeout, env.ControlPlaneStartTimeout))}
-	run.start(ctx, mgr, options.WebhookServer, func(err error) {
-		// The cleanup may not run until many specs later. Log the error now, so that it
+	test := testOf(t)
+	c.Namespaces().StopWaiting()
+	runner := &managers.Runner{
+		Operator: c.Operator(), Test: test, Config: cmp.Or(cfg, env.Config), Options: withDefaults(options, env), Setup: setup,
+		Patience: cmp.Or(options.Controller.CacheSyncTimeout, max(kube.DefaultTimeout, env.ControlPlaneStartTimeout)),
+		// The cleanup may not run until many specs later. Log the error at once, so that it
 		// appears in the output of the spec that it affects.
-		c.Reports().Logger.Info("the manager from kcmtest.Manager has stopped", "reason", err.Error())
-	})
-	if err := run.awaitReady(); err != nil {
-		t.Fatalf("start the manager: %v", cmp.Or(run.stop(), err))
+		Failed: func(err error) {
+			c.Reports().Logger.Info("the manager from kcmtest.Manager has stopped", "reason", err.Error())
+		},
+	}
+	mgr, err := runner.Start()
+	if err != nil {
+		t.Fatalf("%v", err)
 		return nil
 	}
 	t.Cleanup(func() {
-		namespaces.AfterTheLast(test, func() {
+		c.Namespaces().AfterTheLast(test, func() {
 			t.Helper()
-			if err := run.stop(); err != nil && t.Failed() && test.Alone {
+			if err := runner.Stop(); err != nil && t.Failed() && test.Alone {
 				// Ginkgo shows only the first failure of a spec.
 				t.Logf("the manager stopped with an error: %v", err)
 			} else if err != nil {
@@ -70,18 +63,12 @@ func Manager(t T, env *kcmenv.Environment, cfg *rest.Config, options manager.Opt
 	return mgr
 }
 
-func withDefaults(lifetime context.Context, options manager.Options, env *kcmenv.Environment) manager.Options {
+func withDefaults(options manager.Options, env *kcmenv.Environment) manager.Options {
 	options.Scheme = cmp.Or(options.Scheme, env.Scheme)
 	options.Metrics.BindAddress = cmp.Or(options.Metrics.BindAddress, "0")
 	options.Controller.SkipNameValidation = cmp.Or(options.Controller.SkipNameValidation, ptr.To(true))
 	if hooks := env.WebhookInstallOptions; options.WebhookServer == nil {
 		options.WebhookServer = webhook.NewServer(webhook.Options{Host: hooks.LocalServingHost, Port: hooks.LocalServingPort, CertDir: hooks.LocalServingCertDir})
-	}
-	if options.NewCache == nil {
-		options.NewCache = func(cfg *rest.Config, cacheOptions cache.Options) (cache.Cache, error) {
-			inner, err := cache.New(cfg, cacheOptions)
-			return stoppableCache{Cache: inner, lifetime: lifetime}, err
-		}
 	}
 	return options
 }

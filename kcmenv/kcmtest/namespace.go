@@ -4,12 +4,16 @@ import (
 	"regexp"
 	"strings"
 
+	"k8s.io/apimachinery/pkg/util/rand"
+
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-// maxPrefix leaves room, within a namespace name's 63 characters, for a dash and the five
-// random characters that the API server appends.
-const maxPrefix = 57
+const (
+	suffixLength = 5
+	// maxPrefix leaves room, within a namespace name's 63 characters, for a dash and the random suffix.
+	maxPrefix = 63 - 1 - suffixLength
+)
 
 // Namespace creates a namespace and returns its name, which is unique and begins with the
 // test's name. It waits for the objects that the running controllers add to every
@@ -30,7 +34,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 	}
 	ctx, cancel := limit(t, c)
 	defer cancel()
-	namespace, err := c.CreateNamespace(ctx, prefix(t.Name()))
+	namespace, err := c.CreateNamespace(ctx, testOf(t), prefix(t.Name())+rand.String(suffixLength))
 	if err != nil {
 		t.Fatalf("create a namespace: %v", err)
 		return ""
@@ -38,11 +42,14 @@ func Namespace(t T, env *kcmenv.Environment) string {
 	window := c.Reports().OpenNamespace(testOf(t), namespace.Name)
 	t.Cleanup(func() {
 		t.Helper()
-		defer window.Namespaces.End(namespace.Name)
+		defer c.Namespaces().End(namespace.Name)
+		defer c.Operator().Forget(namespace.Name)
 		if !stillThere(env, c) {
 			return // The namespace disappeared with its cluster.
 		}
 		reportIfFailed(t, c, window)
+		// A refusal that is older than the namespace would last longer, and could hold up a finalizer.
+		c.Operator().LiftAll(testOf(t))
 		ctx, cancel := limit(t, c)
 		defer cancel()
 		if err := c.RemoveNamespace(ctx, namespace); err != nil {

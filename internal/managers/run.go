@@ -1,4 +1,4 @@
-package kcmtest
+package managers
 
 import (
 	"cmp"
@@ -7,22 +7,23 @@ import (
 	"fmt"
 	"time"
 
-	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/manager"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
 )
 
 // stopPatience is longer than a manager's default time for a graceful shutdown.
 const stopPatience = time.Minute
 
-// A managerRun is a manager that has been started.
-type managerRun struct {
+// A run is a manager that has been started.
+type run struct {
 	elected <-chan struct{}
 	// serving returns an error until the webhooks are served, if there are any.
 	serving  func() error
 	patience time.Duration
+	watched  *operator.Manager
 
 	cancel context.CancelFunc
 	// ended is closed once Start has returned, and err is then its result.
@@ -30,7 +31,7 @@ type managerRun struct {
 	err   error
 }
 
-func (r *managerRun) start(ctx context.Context, mgr manager.Manager, webhooks webhook.Server, failed func(error)) {
+func (r *run) start(ctx context.Context, mgr manager.Manager, webhooks webhook.Server, failed func(error)) {
 	r.elected, r.serving, r.ended = mgr.Elected(), func() error { return nil }, make(chan struct{})
 	// GetWebhookServer makes the manager open the webhook port, so call it only if a
 	// webhook is registered.
@@ -41,12 +42,13 @@ func (r *managerRun) start(ctx context.Context, mgr manager.Manager, webhooks we
 	go func() {
 		defer close(r.ended)
 		if r.err = mgr.Start(ctx); r.err != nil && ctx.Err() == nil {
+			r.watched.SetTrouble(fmt.Errorf("the manager has stopped: %w", r.err))
 			failed(r.err)
 		}
 	}()
 }
 
-func (r *managerRun) awaitReady() error {
+func (r *run) awaitReady() error {
 	ctx, cancel := context.WithTimeout(context.Background(), r.patience)
 	defer cancel()
 	select {
@@ -71,7 +73,8 @@ func (r *managerRun) awaitReady() error {
 	return nil
 }
 
-func (r *managerRun) stop() error {
+func (r *run) stop() error {
+	r.watched.Stop()
 	r.cancel()
 	select {
 	case <-r.ended:
@@ -79,18 +82,4 @@ func (r *managerRun) stop() error {
 	case <-time.After(stopPatience):
 		return fmt.Errorf("it still runs %s after its context ended; does a reconciler or a runnable ignore that?", stopPatience)
 	}
-}
-
-// A stoppableCache claims to be synced once its manager has been told to stop. Without this, a
-// manager whose cache cannot sync never returns from Start, and keeps a CPU core busy.
-type stoppableCache struct {
-	cache.Cache
-	lifetime context.Context //nolint:containedctx // The manager waits under a context of its own, which it does not cancel.
-}
-
-func (c stoppableCache) WaitForCacheSync(ctx context.Context) bool {
-	ctx, cancel := context.WithCancel(ctx)
-	defer cancel()
-	defer context.AfterFunc(c.lifetime, cancel)()
-	return c.Cache.WaitForCacheSync(ctx) || c.lifetime.Err() != nil
 }

@@ -1,0 +1,232 @@
+package operator
+
+import (
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/runtime"
+	"k8s.io/apimachinery/pkg/watch"
+	"k8s.io/client-go/tools/cache"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
+	"github.com/kcmenv/envtest-kcm/internal/track"
+)
+
+// A Handling is whom an informer's handler works for.
+type Handling struct {
+	// Controller is nil if the handler feeds no controller's queue.
+	Controller *Controller
+	// Own is set if the handler's requests name the objects themselves, as with the builder's For.
+	Own bool
+}
+
+// An informer is one of a manager's, and knows what each of its handlers has seen.
+type informer struct {
+	cache.SharedIndexInformer
+	manager  *Manager
+	kind     kube.Kind
+	source   cache.ListerWatcherWithContext
+	identify func(cache.ResourceEventHandler) Handling
+
+	handlers map[cache.ResourceEventHandlerRegistration]*track.Seen
+	// watching is set once a watch has been opened. err is that of the last list or watch.
+	watching bool
+	err      error
+}
+
+// NewInformer returns the informer that build makes of a source, in such a way that it is watched.
+func (m *Manager) NewInformer(
+	kind kube.Kind, source cache.ListerWatcher,
+	build func(cache.ListerWatcher) cache.SharedIndexInformer, identify func(cache.ResourceEventHandler) Handling,
+) cache.SharedIndexInformer {
+	i := &informer{
+		manager: m, kind: kind, source: cache.ToListerWatcherWithContext(source), identify: identify,
+		handlers: map[cache.ResourceEventHandlerRegistration]*track.Seen{},
+	}
+	i.SharedIndexInformer = build(&cache.ListWatch{ListWithContextFunc: i.list, WatchFuncWithContext: i.watch})
+	// This handler also shows that the store is current, where the informer only serves reads.
+	_, _ = i.AddEventHandler(changeNoter{i}) // That fails only once an informer has stopped.
+	m.operator.locked(func() { m.informers = append(m.informers, i) })
+	return i
+}
+
+func (i *informer) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
+	list, err := i.source.ListWithContext(ctx, options)
+	if err != nil {
+		i.manager.operator.locked(func() { i.err = err })
+	}
+	return list, err
+}
+
+func (i *informer) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
+	events, err := i.source.WatchWithContext(ctx, options)
+	i.manager.operator.locked(func() { i.watching, i.err = err == nil, err })
+	return events, err
+}
+
+func (i *informer) AddEventHandler(handler cache.ResourceEventHandler) (cache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{})
+}
+
+func (i *informer) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, period time.Duration) (cache.ResourceEventHandlerRegistration, error) {
+	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{ResyncPeriod: &period})
+}
+
+func (i *informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
+	watched := &watchedHandler{handler: handler}
+	registration, err := i.SharedIndexInformer.AddEventHandlerWithOptions(watched, options)
+	if err != nil {
+		return nil, err
+	}
+	handling := i.identify(handler)
+	i.manager.operator.mu.Lock()
+	defer i.manager.operator.mu.Unlock()
+	i.handlers[registration] = &watched.seen
+	if handling.Controller != nil {
+		handling.Controller.watches.Insert(i.kind.GroupResource())
+	}
+	if handling.Controller != nil && handling.Own {
+		handling.Controller.own = i.kind
+	}
+	return registration, nil
+}
+
+func (i *informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
+	i.manager.operator.locked(func() { delete(i.handlers, registration) })
+	return i.SharedIndexInformer.RemoveEventHandler(registration)
+}
+
+// A watchedHandler notes each event once its handler has returned.
+type watchedHandler struct {
+	handler cache.ResourceEventHandler
+	seen    track.Seen
+}
+
+func (h *watchedHandler) OnAdd(object any, initial bool) {
+	h.handler.OnAdd(object, initial)
+	h.seen.Note(metadataOf(object), false)
+}
+
+func (h *watchedHandler) OnUpdate(old, object any) {
+	h.handler.OnUpdate(old, object)
+	h.seen.Note(metadataOf(object), false)
+}
+
+func (h *watchedHandler) OnDelete(object any) {
+	h.handler.OnDelete(object)
+	h.seen.Note(metadataOf(object), true)
+}
+
+func metadataOf(object any) metav1.Object {
+	if missed, ok := object.(cache.DeletedFinalStateUnknown); ok {
+		object = missed.Obj
+	}
+	if metadata, ok := object.(metav1.Object); ok {
+		return metadata
+	}
+	return &metav1.ObjectMeta{}
+}
+
+// A changeNoter notes the changes that an informer sees, whoever has made them.
+type changeNoter struct{ *informer }
+
+func (n changeNoter) OnAdd(object any, initial bool) {
+	if !initial {
+		n.OnDelete(object)
+	}
+}
+
+func (n changeNoter) OnUpdate(old, object any) {
+	if metadataOf(old).GetResourceVersion() != metadataOf(object).GetResourceVersion() {
+		n.OnDelete(object)
+	}
+}
+
+func (n changeNoter) OnDelete(object any) { n.manager.noteSeen(n.kind, metadataOf(object)) }
+
+// Lagging says which handler of the managers has not seen what the API server's cache holds, or
+// returns "" if all have.
+func (o *Operator) Lagging(ctx context.Context, managers []*Manager, covers scope.Func) string {
+	informers := o.informersOf(managers)
+	lags := make([]string, len(informers))
+	var group errgroup.Group
+	for n, i := range informers {
+		group.Go(func() error {
+			lags[n] = i.lagging(ctx, covers)
+			return nil
+		})
+	}
+	_ = group.Wait() // The results are in lags.
+	return slices.Max(append(lags, ""))
+}
+
+func (o *Operator) informersOf(managers []*Manager) (informers []*informer) {
+	o.locked(func() {
+		for _, m := range managers {
+			informers = append(informers, m.informers...)
+		}
+	})
+	return slices.DeleteFunc(informers, (*informer).IsStopped)
+}
+
+func (i *informer) lagging(ctx context.Context, covers scope.Func) string {
+	var watching bool
+	var failure error
+	var handlers []*track.Seen
+	i.manager.operator.locked(func() {
+		watching, failure = i.watching, i.err
+		handlers = slices.Collect(maps.Values(i.handlers))
+	})
+	name := "the operator's informer of " + i.kind.GroupResource().String()
+	switch {
+	// Its CRD has been deleted, or the test wants it to fail.
+	case apierrors.IsNotFound(failure), failure != nil && i.manager.wantsFailure(i.kind, failure):
+		return ""
+	case failure != nil:
+		return fmt.Sprintf("%s fails: %s", name, oneLine(failure.Error()))
+	case !watching:
+		return name + " has not begun to watch"
+	}
+	list, err := i.source.ListWithContext(asCheck(ctx), track.FromCache())
+	var listed track.Versions
+	if err == nil {
+		listed, err = track.VersionsOf(list)
+	}
+	if err != nil {
+		return fmt.Sprintf("%s cannot be checked: %s", name, oneLine(err.Error()))
+	}
+	for _, seen := range handlers {
+		for _, missed := range seen.Missed(listed) {
+			if covers(scope.Home(missed.Namespace, missed.Name)) {
+				return fmt.Sprintf("%s, or one of its handlers, has not seen the last change to %s", name, kube.QualifiedName(missed.Namespace, missed.Name))
+			}
+		}
+	}
+	return ""
+}
+
+// Blinded reports whether RBAC keeps one of the managers' informers from working. It asks again, because
+// an informer backs off for up to a minute, and its role may have been put right meanwhile.
+func (o *Operator) Blinded(ctx context.Context, managers []*Manager) (blinded bool) {
+	for _, i := range o.informersOf(managers) {
+		var failure error
+		o.locked(func() { failure = i.err })
+		if !apierrors.IsForbidden(failure) || i.manager.wantsFailure(i.kind, failure) {
+			continue
+		}
+		_, listErr := i.source.ListWithContext(asCheck(ctx), metav1.ListOptions{Limit: 1})
+		events, watchErr := i.source.WatchWithContext(asCheck(ctx), metav1.ListOptions{})
+		if watchErr == nil {
+			events.Stop()
+		}
+		blinded = blinded || apierrors.IsForbidden(listErr) || apierrors.IsForbidden(watchErr)
+	}
+	return blinded
+}

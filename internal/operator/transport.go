@@ -1,0 +1,119 @@
+package operator
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"io"
+	"maps"
+	"net/http"
+	"slices"
+	"time"
+
+	"k8s.io/client-go/rest"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/faults"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/rbac"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
+)
+
+// Config returns a copy of a config, through which the manager's requests are watched and refused.
+func (m *Manager) Config(config *rest.Config) *rest.Config {
+	return kube.Intercept(config, m.roundTrip)
+}
+
+type (
+	// checkKey marks a request that kcmenv makes with the operator's client.
+	checkKey struct{}
+	// managedKey marks a watch as a Manager's.
+	managedKey struct{}
+)
+
+func asCheck(ctx context.Context) context.Context { return context.WithValue(ctx, checkKey{}, true) }
+
+func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Response, error) {
+	request, began := faults.Parse(r), time.Now()
+	if refusal := m.refusalOf(request, r); refusal != nil {
+		return refusal.Answer(r)
+	}
+	if request.Verb == "watch" {
+		r = r.WithContext(context.WithValue(r.Context(), managedKey{}, true))
+	}
+	response, err := next.RoundTrip(r)
+	if err != nil {
+		return nil, err
+	}
+	key := deniedRequest{verb: request.Verb, ref: request.Ref}
+	if response.StatusCode == http.StatusForbidden {
+		// The request is in the audit log once its response has ended.
+		body, err := readAhead(response)
+		if err != nil {
+			return nil, err
+		}
+		m.noteDenied(key, m.operator.denials.Of(response.Header.Get("Audit-Id")), body)
+		return response, nil
+	}
+	m.operator.locked(func() { delete(m.denied, key) })
+	if response.StatusCode < http.StatusMultipleChoices && request.Stores() && !request.Chatter() {
+		body, err := readAhead(response)
+		if err != nil {
+			return nil, err
+		}
+		m.noteWrite(r.Context(), request, faults.Metadata(body), began)
+	}
+	return response, nil
+}
+
+func readAhead(response *http.Response) ([]byte, error) {
+	body, err := io.ReadAll(response.Body)
+	err = errors.Join(err, response.Body.Close())
+	response.Body = io.NopCloser(bytes.NewReader(body))
+	return body, err
+}
+
+// callers returns the reconciles that may have made a request. That is all that are running, if
+// the request has a context of its own. The caller must hold the lock.
+func (m *Manager) callers(ctx context.Context) []*record {
+	if r, known := ctx.Value(recordKey{}).(*record); known {
+		return []*record{r}
+	}
+	return slices.Collect(maps.Keys(m.reconciling))
+}
+
+type deniedRequest struct {
+	verb string
+	ref  audit.Ref
+}
+
+// A denied is a request of the operator's that RBAC has refused, and not allowed since.
+type denied struct {
+	denials []rbac.Denial
+	// message is the API server's.
+	message string
+}
+
+func (m *Manager) noteDenied(key deniedRequest, denials []rbac.Denial, body []byte) {
+	message := faults.Message(body)
+	if len(denials) == 0 || m.operator.Expects(scope.Home(key.ref.Namespace, key.ref.Name), message) {
+		return
+	}
+	m.operator.locked(func() { m.denied[key] = &denied{denials: denials, message: message} })
+}
+
+// TakeDenials returns what RBAC refuses the managers within a scope, unless a test expects that. It
+// returns a denial again only if the request has been repeated.
+func (o *Operator) TakeDenials(managers []*Manager, covers scope.Func) (denials []rbac.Denial) {
+	for _, m := range managers {
+		var all map[deniedRequest]*denied
+		o.locked(func() { all = maps.Clone(m.denied) })
+		for key, d := range all {
+			if home := scope.Home(key.ref.Namespace, key.ref.Name); covers(home) && !o.Expects(home, d.message) {
+				denials = append(denials, d.denials...)
+				o.locked(func() { delete(m.denied, key) })
+			}
+		}
+	}
+	return denials
+}

@@ -1,0 +1,155 @@
+// Package settle waits until neither the operator nor the cluster has anything left to do, and says
+// why if they never get there.
+//
+// The order of the checks is the proof. First the cluster is at rest, so the API server's caches hold
+// its final state. Then every handler has seen that state, and so has queued its requests. Then no
+// request is left. And nothing has happened since the first check that could wake the cluster again.
+package settle
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/activity"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
+	"github.com/kcmenv/envtest-kcm/internal/scope"
+)
+
+// Limit is how long a wait may take while things keep happening.
+const Limit = 2 * time.Minute
+
+// A Subject is the part of a cluster, and of its operator, that is one test's.
+type Subject struct {
+	Test     scope.Test
+	Covers   scope.Func
+	Operator *operator.Operator
+	// Activity looks at the cluster, within the same scope.
+	Activity func(context.Context) (activity.Activity, error)
+	Client   *kube.Client
+}
+
+// Settle returns nil once nothing is left to do.
+func (s Subject) Settle(ctx context.Context) error { return s.await(ctx, true) }
+
+// Requeue fires every timer of the operator's, and settles.
+func (s Subject) Requeue(ctx context.Context) error {
+	// The reconciles that are still to run may set timers too.
+	if err := s.await(ctx, false); err != nil {
+		return err
+	}
+	for _, item := range s.Operator.Items(s.Operator.Managers(s.Test), s.Covers) {
+		item.Fire()
+	}
+	return s.Settle(ctx)
+}
+
+// A wait is one attempt to settle.
+type wait struct {
+	Subject
+	began time.Time
+	// minds is set if the operator's timers and retries count as something left to do.
+	minds bool
+
+	managers []*operator.Manager
+	items    []operator.Item
+	// worked is when the control plane last changed something.
+	worked time.Time
+	// calm is when only timers were first found to be left, since things last moved.
+	calm time.Time
+	// isCalm is set unless things have moved since.
+	isCalm bool
+}
+
+func (s Subject) await(ctx context.Context, minds bool) error {
+	w := &wait{Subject: s, began: time.Now(), minds: minds}
+	var pending string
+	err := kube.Poll(ctx, func() (bool, error) {
+		now, err := w.step(ctx)
+		if ctx.Err() != nil {
+			return false, nil //nolint:nilerr // The time-out has cut the step short.
+		}
+		pending = now
+		return pending == "", err
+	})
+	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() != nil {
+		return w.timedOut(ctx, cmp.Or(pending, "the API server does not answer"))
+	}
+	return err
+}
+
+// step returns what is left to do, or "".
+func (w *wait) step(ctx context.Context) (pending string, _ error) {
+	began := time.Now()
+	pending, err := w.survey(began)
+	if err != nil {
+		return "", err
+	}
+	if err := w.judge(ctx); err != nil {
+		return "", err
+	}
+	if w.isCalm {
+		pending = cmp.Or(pending, w.timers())
+	}
+	if pending != "" {
+		return pending, nil
+	}
+
+	cluster, err := w.look(ctx)
+	if cluster != "" || err != nil {
+		return cluster, err
+	}
+	if lag := w.Operator.Lagging(ctx, w.managers, w.Covers); lag != "" {
+		return lag, nil
+	}
+	if pending, err := w.survey(began); pending != "" || err != nil {
+		return pending, err
+	}
+	if !w.isCalm {
+		w.calm, w.isCalm = time.Now(), true
+	}
+	if timer := w.timers(); timer != "" {
+		return timer, nil
+	}
+	if w.Operator.SendingEvents() {
+		return "the operator is writing Events", nil
+	}
+	return "", w.fail(w.panics()...)
+}
+
+func (w *wait) look(ctx context.Context) (pending string, _ error) {
+	cluster, err := w.Activity(ctx)
+	w.worked = cluster.Worked
+	return cluster.Pending, err
+}
+
+// survey reads the operator's state. It returns what the operator is doing, or has done since a
+// time, other than to run a timer that changed nothing.
+func (w *wait) survey(since time.Time) (pending string, _ error) {
+	known := w.managers
+	w.managers = w.Operator.Managers(w.Test)
+	if strangers := w.Operator.Strangers(w.Covers); len(w.managers) == 0 && len(strangers) > 0 {
+		return "", fmt.Errorf("something is watching %s through the environment's config, and kcmenv cannot know when that has finished; "+
+			"if it is your operator, run it with kcmtest.Manager, and otherwise stop the watch first", strings.Join(strangers, ", "))
+	}
+	starting, err := w.Operator.Starting(w.managers)
+	if err != nil {
+		return "", err
+	}
+	w.items = w.Operator.Items(w.managers, w.Covers)
+	w.isCalm = w.calm.After(w.moved())
+	if known != nil && !slices.Equal(known, w.managers) {
+		starting = "a manager has just started or stopped"
+	}
+	for _, item := range w.items {
+		if w.busy(item) || item.Prompted.After(since) || item.Changed.After(since) {
+			pending = fmt.Sprintf("%s is at work on %s", item.Controller(), item.Object())
+		}
+	}
+	return cmp.Or(starting, pending), nil
+}

@@ -1,0 +1,138 @@
+package settle
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/operator"
+)
+
+const (
+	// patience is how long a reconcile may keep failing, or keep running again, within one wait.
+	patience = 6 * time.Second
+	// stillTime is how long everything else must have stood still by then. The operator may only be
+	// waiting for the cluster, or for another of its controllers.
+	stillTime = 2500 * time.Millisecond
+	// slowestReconcile is how long one reconcile is waited for.
+	slowestReconcile = 30 * time.Second
+	// grantTime is how long an informer may be denied, in case the operator is just granting itself a role.
+	grantTime = time.Second
+
+	// shortestLoop is how many reconciles in a row make a loop. One that keeps the cluster busy must have
+	// changed more than a status in shortestBusyLoop of them, or it may only be following a rollout.
+	shortestLoop, shortestBusyLoop = 6, 30
+	// mostShown limits the reconciles, and the objects, that a message describes.
+	mostShown = 5
+)
+
+// judge returns an error if the operator is not going to settle.
+func (w *wait) judge(ctx context.Context) error {
+	if panics := w.panics(); len(panics) > 0 {
+		return w.fail(panics...)
+	}
+	if time.Since(w.began) > grantTime && w.Operator.Blinded(ctx, w.managers) {
+		return w.fail("RBAC keeps the operator from watching")
+	}
+	if slow := w.filter(func(item operator.Item) bool { return item.Reconciling() && w.lasted(item.Began, slowestReconcile) }); len(slow) > 0 {
+		return w.fail(describe(slow, describeSlow)...)
+	}
+	stuck := w.filter(func(item operator.Item) bool {
+		return failing(item) && item.Failure.Count > 1 && w.lasted(item.Failure.Since, patience)
+	})
+	hot := w.filter(func(item operator.Item) bool { return looping(item) && w.lasted(item.Loop.Since, patience) })
+	if len(stuck) == 0 && len(hot) == 0 {
+		return nil
+	}
+	if _, err := w.look(ctx); err != nil {
+		return err
+	}
+	if w.progressing() && !slices.ContainsFunc(hot, func(item operator.Item) bool { return item.Loop.Writing >= shortestBusyLoop }) {
+		return nil
+	}
+	return w.fail(append(describe(stuck, describeFailure), w.describeLoops(ctx, hot)...)...)
+}
+
+func (w *wait) filter(keep func(operator.Item) bool) (items []operator.Item) {
+	for _, item := range w.items {
+		if keep(item) {
+			items = append(items, item)
+		}
+	}
+	return items
+}
+
+// lasted reports whether something that began at a time has gone on for so long during the wait.
+func (w *wait) lasted(since time.Time, span time.Duration) bool {
+	return time.Since(latest(since, w.began)) > span
+}
+
+func looping(item operator.Item) bool {
+	return item.Loop.Runs >= shortestLoop && (item.Reconciling() || time.Since(item.Loop.Last) < operator.LoopGap)
+}
+
+// progressing reports whether the cluster, or a sound part of the operator, has been at work lately.
+func (w *wait) progressing() bool {
+	return time.Since(w.worked) < stillTime || slices.ContainsFunc(w.items, func(item operator.Item) bool {
+		active := item.Queue.Running && item.Queue.Prompted || time.Since(latest(item.Prompted, item.Changed)) < stillTime
+		return active && item.Failure == nil && item.Loop.Runs < shortestLoop && !beating(item)
+	})
+}
+
+func (w *wait) panics() []string {
+	return describe(w.filter(operator.Item.TakePanic), func(item operator.Item) string { return item.Describe(item.Panic) })
+}
+
+func describeFailure(item operator.Item) string { return item.Describe(item.Failure) }
+
+func describeSlow(item operator.Item) string {
+	return fmt.Sprintf("%s has been reconciling %s for %s, and is here:\n%s", item.Controller(), item.Object(), operator.Span(item.Began), indent(item.Stack()))
+}
+
+func describe(items []operator.Item, sentence func(operator.Item) string) (lines []string) {
+	slices.SortFunc(items, func(a, b operator.Item) int {
+		return strings.Compare(a.Object()+a.Controller(), b.Object()+b.Controller())
+	})
+	for _, item := range items[:min(len(items), mostShown)] {
+		lines = append(lines, sentence(item))
+	}
+	if len(items) > mostShown {
+		lines = append(lines, fmt.Sprintf("and %d more", len(items)-mostShown))
+	}
+	return lines
+}
+
+func indent(text string) string { return "  " + strings.ReplaceAll(text, "\n", "\n  ") }
+
+// fail returns an error that gives the causes, and what RBAC has refused the operator. It returns
+// nil if there is nothing to say.
+func (w *wait) fail(causes ...string) error {
+	var denials []string
+	for _, denial := range w.Operator.TakeDenials(w.managers, w.Covers) {
+		denials = append(denials, "RBAC refuses the operator: "+denial.String())
+	}
+	slices.Sort(denials)
+	denials = slices.Compact(denials)
+	causes = append(causes, denials[:min(len(denials), 2*mostShown)]...)
+	if len(causes) == 0 {
+		return nil
+	}
+	return errors.New("the operator does not settle:\n" + indent(strings.Join(causes, "\n")))
+}
+
+// timedOut returns the error for a wait whose time has run out while something was pending.
+func (w *wait) timedOut(ctx context.Context, pending string) error {
+	causes := slices.Concat(
+		[]string{fmt.Sprintf("after %s, %s", operator.Span(w.began), pending)},
+		describe(w.filter(failing), describeFailure),
+		w.describeLoops(context.WithoutCancel(ctx), w.filter(looping)),
+		describe(w.filter(func(item operator.Item) bool { return item.Reconciling() && !looping(item) }), describeSlow),
+	)
+	if len(w.managers) == 0 {
+		return errors.New("the cluster does not settle: " + causes[0])
+	}
+	return w.fail(causes...)
+}
