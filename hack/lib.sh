@@ -15,6 +15,14 @@ fail() {
   exit 1
 }
 
+# Starts a busy loop for each core, and adds their ids to $load. Each ends with the script, however that ends.
+keep_cores_busy() {
+  for _ in $(seq "$(getconf _NPROCESSORS_ONLN)"); do
+    (while kill -0 $$ 2>/dev/null; do :; done) &
+    load+=($!)
+  done
+}
+
 # Serves HEAD as a module zip from a folder, ahead of the usual proxy, and sets $version.
 serve_module() {
   version=v0.0.0-$(TZ=UTC git -C "$root" log -1 --abbrev=12 --date=format-local:%Y%m%d%H%M%S --format=%cd-%h)

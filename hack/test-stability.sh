@@ -14,13 +14,7 @@ for run in $(seq "$runs"); do
     export ENVTEST_K8S_VERSION=${versions[(run - 1) % ${#versions[@]}]}
   fi
   load=()
-  if ((run % 5 == 0)); then
-    for _ in $(seq "$(getconf _NPROCESSORS_ONLN)"); do
-      # Each ends with this script, however that ends.
-      (while kill -0 $$ 2>/dev/null; do :; done) &
-      load+=($!)
-    done
-  fi
+  ((run % 5 != 0)) || keep_cores_busy
   step "run $run${ENVTEST_K8S_VERSION:+ on $ENVTEST_K8S_VERSION}, with ${#load[@]} busy loops"
   make test || fail "run $run"
   ((${#load[@]} == 0)) || kill "${load[@]}"

@@ -98,7 +98,7 @@ func TestAttaching(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, upped){
 		"namespaces": attachedNamespaces, "reports": attachedReports, "denials": attachedDenials, "pausing": attachedPausing,
 		"steering": attachedSteering, "reset": attachedReset, "kept workloads": attachedAfterWorkloads, "failed reset": attachedAfterAFailedReset,
-		"webhooks": attachedWebhooks, "other settings": attachedWithOtherSettings,
+		"webhooks": attachedWebhooks, "settling": attachedSettling, "other settings": attachedWithOtherSettings,
 		"stopped suite": attachedAndStopped, "killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, host) })

@@ -1,7 +1,6 @@
 package database
 
 import (
-	"slices"
 	"strings"
 	"testing"
 
@@ -13,6 +12,9 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+
+	discoveryv1 "k8s.io/api/discovery/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/kcmenv/envtest-kcm/examples/internal/suite"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
@@ -29,31 +31,27 @@ func TestDatabase(t *testing.T) {
 
 	t.Run("it becomes ready, and its Service has endpoints", func(t *testing.T) {
 		f := newFixture(t, env, Spec{})
-		suite.Must(t, env.WaitForReady(t.Context(), &corev1.Service{ObjectMeta: f.named("db")}, f.claim()))
+		var endpoints discoveryv1.EndpointSliceList
+		suite.Must(t, f.client.List(t.Context(), &endpoints, client.InNamespace(f.namespace)))
+		if len(endpoints.Items) != 1 || len(endpoints.Items[0].Endpoints) != 3 {
+			t.Errorf("got the endpoints %v, want three", endpoints.Items)
+		}
 	})
 
 	t.Run("a rollout stalls on a missing image, and recovers", func(t *testing.T) {
 		f := newFixture(t, env, Spec{})
-		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: f.db.Namespace}}
+		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: f.namespace}}
 		suite.Must(t, env.SetPodState(t.Context(), namespace, kcmenv.PodNoImage))
-		f.patch(`{"spec":{"image":"db:2"}}`)
-		suite.Eventually(t, "db-2 waits for its image", func() bool {
-			pod := &corev1.Pod{}
-			err := f.client.Get(t.Context(), client.ObjectKey{Namespace: f.namespace, Name: "db-2"}, pod)
-			return err == nil && slices.ContainsFunc(pod.Status.ContainerStatuses, func(c corev1.ContainerStatus) bool {
-				return c.State.Waiting != nil && c.State.Waiting.Reason == "ImagePullBackOff"
-			})
-		})
-		f.awaitUnready("RollingOut", "2 of 3")
-		if image := f.pod("db-0").Spec.Containers[0].Image; image != "db:1" {
-			t.Errorf("the rollout went on to db-0, which has %s", image)
-		}
+		suite.Must(t, f.client.Patch(t.Context(), f.db, client.RawPatch(types.MergePatchType, []byte(`{"spec":{"image":"db:2"}}`))))
+		kcmtest.Settle(t, env)
+		f.wantCondition("RollingOut", "2 of 3")
+		f.wantImage("db-2", "db:2")
+		f.wantImage("db-0", "db:1")
 
 		suite.Must(t, env.SetPodState(t.Context(), namespace, kcmenv.PodReady))
-		suite.Must(t, env.WaitForReady(t.Context(), f.db))
-		if image := f.pod("db-0").Spec.Containers[0].Image; image != "db:2" {
-			t.Errorf("the Database is ready, but db-0 has %s", image)
-		}
+		kcmtest.Settle(t, env)
+		f.wantCondition("Running", "3 of 3")
+		f.wantImage("db-0", "db:2")
 	})
 
 	t.Run("a backup fails twice, and then succeeds", func(t *testing.T) {
@@ -62,12 +60,11 @@ func TestDatabase(t *testing.T) {
 		for _, code := range []int32{1, 1, 0} {
 			suite.Must(t, env.SetPodState(t.Context(), job, kcmenv.PodExited(code)))
 		}
-		suite.Eventually(t, "the backup is recorded", func() bool {
-			f.refresh(f.db)
-			return f.db.Status.LastBackup == "monday"
-		})
-		if f.refresh(job); job.Status.Failed != 2 {
-			t.Errorf("the Job counts %d failures, want 2", job.Status.Failed)
+		kcmtest.Settle(t, env)
+		f.refresh(f.db)
+		f.refresh(job)
+		if f.db.Status.LastBackup != "monday" || job.Status.Failed != 2 {
+			t.Errorf("the last backup is %q, after %d failures", f.db.Status.LastBackup, job.Status.Failed)
 		}
 	})
 
@@ -75,24 +72,32 @@ func TestDatabase(t *testing.T) {
 		f := newFixture(t, env, Spec{})
 		node := f.pod("db-0").Spec.NodeName
 		suite.Must(t, env.SetNodeReady(t.Context(), node, false))
-		f.awaitUnready("Degraded", "of 3")
+		kcmtest.Settle(t, env)
+		f.wantCondition("Degraded", "of 3")
+
 		suite.Must(t, env.SetNodeReady(t.Context(), node, true))
-		suite.Must(t, env.WaitForReady(t.Context(), f.db))
+		kcmtest.Settle(t, env)
+		f.wantCondition("Running", "3 of 3")
 	})
 
 	t.Run("its claims and volumes go with it", func(t *testing.T) {
 		f := newFixture(t, env, Spec{})
 		claim := f.claim()
-		suite.Must(t, env.DeleteAndWait(t.Context(), f.db))
-		suite.Must(t, env.WaitForDeletion(t.Context(), claim, &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: claim.Spec.VolumeName}}))
+		f.delete()
+		for _, object := range []client.Object{claim, &corev1.PersistentVolume{ObjectMeta: metav1.ObjectMeta{Name: claim.Spec.VolumeName}}} {
+			if err := f.client.Get(t.Context(), client.ObjectKeyFromObject(object), object); !apierrors.IsNotFound(err) {
+				t.Errorf("got %v for %s, want NotFound", err, object.GetName())
+			}
+		}
 	})
 
 	t.Run("with keepData, a successor finds the same volumes", func(t *testing.T) {
 		f := newFixture(t, env, Spec{KeepData: true})
 		before := f.claim().Spec.VolumeName
-		suite.Must(t, env.DeleteAndWait(t.Context(), f.db))
-		if f.create(Spec{}); f.claim().Spec.VolumeName != before {
-			t.Errorf("db-0 has the volume %s, want %s", f.claim().Spec.VolumeName, before)
+		f.delete()
+		f.create(Spec{})
+		if after := f.claim().Spec.VolumeName; after != before {
+			t.Errorf("db-0 has the volume %s, want %s", after, before)
 		}
 	})
 }
@@ -116,7 +121,13 @@ func (f *fixture) create(spec Spec) {
 	spec.Image, spec.Replicas = "db:1", 3
 	f.db = &Database{ObjectMeta: f.named("db"), Spec: spec}
 	suite.Must(f.t, f.client.Create(f.t.Context(), f.db))
-	suite.Must(f.t, f.env.WaitForReady(f.t.Context(), f.db))
+	kcmtest.Settle(f.t, f.env)
+	f.wantCondition("Running", "3 of 3")
+}
+
+func (f *fixture) delete() {
+	suite.Must(f.t, f.client.Delete(f.t.Context(), f.db))
+	kcmtest.Settle(f.t, f.env)
 }
 
 func (f *fixture) named(name string) metav1.ObjectMeta {
@@ -125,10 +136,6 @@ func (f *fixture) named(name string) metav1.ObjectMeta {
 
 func (f *fixture) refresh(object client.Object) {
 	suite.Must(f.t, f.client.Get(f.t.Context(), client.ObjectKeyFromObject(object), object))
-}
-
-func (f *fixture) patch(patch string) {
-	suite.Must(f.t, f.client.Patch(f.t.Context(), f.db, client.RawPatch(types.MergePatchType, []byte(patch))))
 }
 
 func (f *fixture) pod(name string) *corev1.Pod {
@@ -144,10 +151,17 @@ func (f *fixture) claim() *corev1.PersistentVolumeClaim {
 	return claim
 }
 
-func (f *fixture) awaitUnready(reason, message string) {
-	suite.Eventually(f.t, "the Database reports "+reason, func() bool {
-		f.refresh(f.db)
-		ready := meta.FindStatusCondition(f.db.Status.Conditions, "Ready")
-		return ready.Reason == reason && strings.Contains(ready.Message, message)
-	})
+func (f *fixture) wantCondition(reason, message string) {
+	f.t.Helper()
+	f.refresh(f.db)
+	if ready := meta.FindStatusCondition(f.db.Status.Conditions, "Ready"); ready == nil || ready.Reason != reason || !strings.Contains(ready.Message, message) {
+		f.t.Fatalf("the condition is %v, want %s with %q", ready, reason, message)
+	}
+}
+
+func (f *fixture) wantImage(pod, want string) {
+	f.t.Helper()
+	if got := f.pod(pod).Spec.Containers[0].Image; got != want {
+		f.t.Errorf("%s has the image %s, want %s", pod, got, want)
+	}
 }

@@ -1,18 +1,16 @@
 package website
 
 import (
-	"context"
-	"slices"
+	"errors"
 	"testing"
 
 	"github.com/go-logr/logr"
 	corev1 "k8s.io/api/core/v1"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
-	"k8s.io/apimachinery/pkg/watch"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/kcmenv/envtest-kcm/examples/internal/suite"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
@@ -23,97 +21,98 @@ func TestWebsite(t *testing.T) {
 	ctrl.SetLogger(logr.Discard())
 	env := &kcmenv.Environment{CRDDirectoryPaths: []string{"config/crd"}, Scheme: suite.Scheme(t, AddToScheme)}
 	kcmtest.Start(t, env)
-	c := kcmtest.Client(t, env)
+	// The operator runs under its own role. If that lacked a verb, even watch, Settle would name it.
+	cfg, err := env.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "operators", Name: "website"}, "config/rbac")
+	suite.Must(t, err)
+	kcmtest.Manager(t, env, cfg, ctrl.Options{}, Setup)
 
-	t.Run("under its own RBAC, the page comes and goes with the site", func(t *testing.T) {
-		cfg, err := env.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "operators", Name: "website"}, "config/rbac")
-		suite.Must(t, err)
-		kcmtest.Manager(t, env, cfg, ctrl.Options{}, Setup)
-		site, page := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(t, env), Name: "home"}, Page: "hello"}, &corev1.ConfigMap{}
-		suite.Must(t, c.Create(t.Context(), site))
-		suite.Eventually(t, "the page exists", func() bool { return c.Get(t.Context(), client.ObjectKeyFromObject(site), page) == nil })
+	t.Run("the page comes and goes with the site", func(t *testing.T) {
+		f := newFixture(t, env)
+		f.wantPage("hello")
+		f.delete(f.site)
+		f.wantNoPage()
+	})
 
-		suite.Must(t, env.DeleteAndWait(t.Context(), site))
-		if denials, err := env.Denials(); err != nil || len(denials) > 0 {
-			t.Errorf("got the denials %v, %v", denials, err)
+	t.Run("a page that is deleted comes back", func(t *testing.T) {
+		f := newFixture(t, env)
+		f.delete(f.page())
+		f.wantPage("hello")
+	})
+
+	t.Run("a restart writes nothing", func(t *testing.T) {
+		f := newFixture(t, env)
+		before := f.page().ResourceVersion
+		kcmtest.Restart(t, env)
+		if f.page().ResourceVersion != before {
+			t.Error("the page was written again")
 		}
 	})
 
-	// An informer that may not watch falls back on listing, so the operator works and only
-	// seems slow.
-	t.Run("a role that lacks watch is named", func(t *testing.T) {
-		cfg, err := env.ServiceAccountConfig(t.Context(), types.NamespacedName{Namespace: "operators", Name: "forgetful"}, "testdata/no-watch.yaml")
-		suite.Must(t, err)
-		kcmtest.Manager(t, env, cfg, ctrl.Options{}, Setup)
-		want := kcmenv.Denial{User: "system:serviceaccount:operators:forgetful", Verb: "watch", Resource: "configmaps"}
-		suite.Eventually(t, "the missing verb is named", func() bool {
-			denials, err := env.Denials()
-			suite.Must(t, err)
-			return slices.Contains(denials, want)
-		})
-		t.Log(want)
+	t.Run("an edit survives an outage", func(t *testing.T) {
+		f := newFixture(t, env)
+		lift := kcmtest.Refuse(t, env, "update", &corev1.ConfigMap{}, apierrors.NewInternalError(errors.New("etcd is down")))
+		f.patch(`{"page":"goodbye"}`)
+		f.wantPage("hello")
+		lift()
+		f.wantPage("goodbye")
 	})
 
-	t.Run("the reconciler lets a foreground delete finish", func(t *testing.T) {
-		if recreatesChildren(t, env, Reconciler{c}) {
-			t.Error("it re-created the page of a site that is being deleted")
-		}
-	})
-
-	t.Run("the same check catches a reconciler that ignores deletionTimestamp", func(t *testing.T) {
-		faulty := reconcile.Func(func(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
-			var site Website
-			if err := c.Get(ctx, request.NamespacedName, &site); err != nil {
-				return ctrl.Result{}, client.IgnoreNotFound(err)
-			}
-			return ctrl.Result{}, Reconciler{c}.publish(ctx, &site)
-		})
-		if !recreatesChildren(t, env, faulty) {
-			t.Error("the bug went unnoticed")
-		}
+	// Plain envtest never gets here, because nothing deletes the page. A reconciler that ignored the
+	// deletionTimestamp would create it again, each time that the garbage collector deleted it.
+	t.Run("a foreground delete does not bring the page back", func(t *testing.T) {
+		f := newFixture(t, env)
+		f.patch(`{"metadata":{"finalizers":["example.com/hold"]}}`)
+		f.delete(f.site, client.PropagationPolicy(metav1.DeletePropagationForeground))
+		f.wantNoPage()
+		f.patch(`{"metadata":{"finalizers":null}}`)
 	})
 }
 
-// recreatesChildren reconciles a site in the middle of a foreground delete, and reports
-// whether the reconciler re-created its page. Plain envtest never reaches that state,
-// because nothing deletes the page.
-func recreatesChildren(t *testing.T, env *kcmenv.Environment, reconciler reconcile.Reconciler) bool {
-	c, err := client.NewWithWatch(env.Config, client.Options{Scheme: env.Scheme})
-	suite.Must(t, err)
-	ctx, ns := t.Context(), kcmtest.Namespace(t, env)
-	// A finalizer keeps the site in that state for as long as the check needs.
-	site, page := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: ns, Name: "home", Finalizers: []string{"example.com/hold"}}}, &corev1.ConfigMap{}
-	suite.Must(t, c.Create(ctx, site))
-	request := ctrl.Request{NamespacedName: client.ObjectKeyFromObject(site)}
-	_, err = reconciler.Reconcile(ctx, request)
-	suite.Must(t, err)
-	suite.Must(t, c.Get(ctx, request.NamespacedName, page))
-	// Make sure that the garbage collector knows about the page: create a later ConfigMap
-	// whose owner is missing, and wait until it is collected.
-	stray := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{
-		Namespace: ns, Name: "stray", OwnerReferences: []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: "absent", UID: "absent"}},
-	}}
-	suite.Must(t, c.Create(ctx, stray))
-	suite.Must(t, env.WaitForDeletion(ctx, stray))
-	// The garbage collector may delete a re-created page before a Get could see it, so use a watch.
-	events, err := c.Watch(ctx, &corev1.ConfigMapList{}, &client.ListOptions{Namespace: ns, Raw: &metav1.ListOptions{ResourceVersion: page.ResourceVersion}})
-	suite.Must(t, err)
-	defer events.Stop()
+// A fixture is a Website in a namespace of its own. Each of its changes settles.
+type fixture struct {
+	t      *testing.T
+	env    *kcmenv.Environment
+	client client.Client
+	site   *Website
+}
 
-	suite.Must(t, c.Delete(ctx, site, client.PropagationPolicy(metav1.DeletePropagationForeground)))
-	suite.Must(t, env.WaitForDeletion(ctx, page))
-	_, err = reconciler.Reconcile(ctx, request)
-	suite.Must(t, err)
-	// In the watch, this ConfigMap marks the end of what the reconciler did.
-	last := &corev1.ConfigMap{ObjectMeta: metav1.ObjectMeta{Namespace: ns, Name: "last"}}
-	suite.Must(t, c.Create(ctx, last))
-	suite.Must(t, c.Patch(ctx, site, client.RawPatch(types.MergePatchType, []byte(`{"metadata":{"finalizers":null}}`))))
+func newFixture(t *testing.T, env *kcmenv.Environment) *fixture {
+	site := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(t, env), Name: "home"}, Page: "hello"}
+	f := &fixture{t: t, env: env, client: kcmtest.Client(t, env), site: site}
+	suite.Must(t, f.client.Create(t.Context(), site))
+	kcmtest.Settle(t, env)
+	return f
+}
 
-	for event := range events.ResultChan() {
-		if added, ok := event.Object.(*corev1.ConfigMap); ok && event.Type == watch.Added && (added.Name == page.Name || added.Name == last.Name) {
-			return added.Name == page.Name
-		}
+func (f *fixture) patch(patch string) {
+	f.t.Helper()
+	suite.Must(f.t, f.client.Patch(f.t.Context(), f.site, client.RawPatch(types.MergePatchType, []byte(patch))))
+	kcmtest.Settle(f.t, f.env)
+}
+
+func (f *fixture) delete(object client.Object, options ...client.DeleteOption) {
+	f.t.Helper()
+	suite.Must(f.t, f.client.Delete(f.t.Context(), object, options...))
+	kcmtest.Settle(f.t, f.env)
+}
+
+func (f *fixture) page() *corev1.ConfigMap {
+	f.t.Helper()
+	page := &corev1.ConfigMap{}
+	suite.Must(f.t, f.client.Get(f.t.Context(), client.ObjectKeyFromObject(f.site), page))
+	return page
+}
+
+func (f *fixture) wantPage(want string) {
+	f.t.Helper()
+	if got := f.page().Data["index.html"]; got != want {
+		f.t.Errorf("the page says %q, want %q", got, want)
 	}
-	t.Fatal("the watch ended early")
-	return false
+}
+
+func (f *fixture) wantNoPage() {
+	f.t.Helper()
+	if err := f.client.Get(f.t.Context(), client.ObjectKeyFromObject(f.site), &corev1.ConfigMap{}); !apierrors.IsNotFound(err) {
+		f.t.Errorf("got %v for the page, want NotFound", err)
+	}
 }

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"maps"
@@ -33,7 +34,7 @@ func (d *diagnosis) cause(ctx context.Context, s subject, v verdict) string {
 		return v.lack + d.podCause(ctx, s)
 	case v.final:
 	case v.untended:
-		detail = d.lastReconcile(s.Object)
+		detail = cmp.Or(d.Operator.LastReconcile(s.Object), neverReconciled)
 	case s.Kind.IsWorkload():
 		detail = d.workloadCause(ctx, s)
 	case s.Kind.Is("persistentvolumeclaims"):

@@ -1,6 +1,7 @@
 package explain
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -80,8 +81,8 @@ func (e *explainer) explainFinalizer(ctx context.Context, o kube.Object, finaliz
 func (e *explainer) explainForeignFinalizer(o kube.Object, remains string) {
 	created, deleted := e.Record.Lifetime(o)
 	denials := e.Denials.BearingOn(o, created, deleted)
-	if len(denials) == 0 {
-		e.say(o, remains+"; "+e.lastReconcile(o))
+	if last := e.Operator.LastReconcile(o); last != "" || len(denials) == 0 {
+		e.say(o, remains+"; "+cmp.Or(last, neverReconciled))
 	}
 	// The latest denials are the likeliest to come from the controller's clean-up.
 	for _, denial := range denials[max(0, len(denials)-maxDenials):] {

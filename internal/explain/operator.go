@@ -1,20 +1,18 @@
 package explain
 
 import (
-	"cmp"
 	"fmt"
 	"strings"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
-// maxTroubles limits what the error of a wait says about the operator.
-const maxTroubles = 3
-
-// lastReconcile says what the operator has done about an object that waits for it.
-func (c Cluster) lastReconcile(o kube.Object) string {
-	return cmp.Or(c.Operator.LastReconcile(o), "is its controller running?")
-}
+const (
+	// maxTroubles limits what the error of a wait says about the operator.
+	maxTroubles = 3
+	// neverReconciled is said of an object that waits for a controller, if none is known to have seen it.
+	neverReconciled = "is its controller running?"
+)
 
 // troubles returns indented lines on what is wrong with the operator's work near an object. They go
 // first in the error of a wait, because whatever else is missing usually follows from them.

@@ -69,6 +69,8 @@ type History struct {
 	Failure, Cured, Panic *Failure
 	Loop                  Loop
 
+	// Retried is set if the last timer was a back-off.
+	Retried bool
 	// beats counts the timers in a row, before the last, after which something changed.
 	beats int
 }
@@ -190,10 +192,10 @@ func (h *History) noteCause(fired *track.Timer, now time.Time) {
 		return
 	}
 	h.beats = h.Beats()
-	if !beat {
+	if !beat || fired.Retry != h.Retried {
 		h.beats = 0
 	}
-	h.Timed = now
+	h.Timed, h.Retried = now, fired.Retry
 }
 
 func (c *Controller) end(r *record, result reconcile.Result, failure Failure) {

@@ -14,6 +14,8 @@ const (
 	// mostBeats is how many slow timers in a row may each change something, as steps do. After that
 	// many, the reconcile counts as a heartbeat, which never ends.
 	mostBeats = 4
+	// mostRetries replaces it for back-offs, which are not waited for, and so cost little.
+	mostRetries = 25
 	// longestBackOff is how long a failed reconcile is left to back off before it is retried.
 	longestBackOff = time.Second
 )
@@ -36,7 +38,12 @@ func latest(a, b time.Time) time.Time {
 	return b
 }
 
-func beating(item operator.Item) bool { return item.Beats() > mostBeats }
+func beating(item operator.Item) bool {
+	if item.Retried {
+		return item.Beats() > mostRetries
+	}
+	return item.Beats() > mostBeats
+}
 
 // failing reports whether an item's last reconcile has failed, will be retried, and should not have failed.
 func failing(item operator.Item) bool {

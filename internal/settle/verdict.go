@@ -37,7 +37,7 @@ func (w *wait) judge(ctx context.Context) error {
 	if time.Since(w.began) > grantTime && w.Operator.Blinded(ctx, w.managers) {
 		return w.fail("RBAC keeps the operator from watching")
 	}
-	if slow := w.filter(func(item operator.Item) bool { return item.Reconciling() && w.lasted(item.Began, slowestReconcile) }); len(slow) > 0 {
+	if slow := w.slow(); len(slow) > 0 {
 		return w.fail(describe(slow, describeSlow)...)
 	}
 	stuck := w.filter(func(item operator.Item) bool {
@@ -54,6 +54,18 @@ func (w *wait) judge(ctx context.Context) error {
 		return nil
 	}
 	return w.fail(append(describe(stuck, describeFailure), w.describeLoops(ctx, hot)...)...)
+}
+
+// slow returns the reconciles that have taken too long. One in another test's namespace counts only if
+// this test's are queued behind it.
+func (w *wait) slow() []operator.Item {
+	if !w.lasted(w.began, slowestReconcile) {
+		return nil
+	}
+	return slices.DeleteFunc(w.Operator.Items(w.managers, func(string) bool { return true }), func(item operator.Item) bool {
+		behind := func(own operator.Item) bool { return own.Queue.Queued && own.Controller() == item.Controller() }
+		return !item.Reconciling() || !w.lasted(item.Began, slowestReconcile) || !w.Covers(item.Home()) && !slices.ContainsFunc(w.items, behind)
+	})
 }
 
 func (w *wait) filter(keep func(operator.Item) bool) (items []operator.Item) {

@@ -20,6 +20,7 @@ var lessons = map[string]lesson{
 	"looks at half-deleted state":    {"default/half-deleted", "has let this object go", "PauseGC"},
 	"reuses a name":                  {"default/reused-child", "a successor of the same name", "before reusing the name"},
 	"forgets to make its pods ready": {"/forgotten-", "Pending", "write its status"},
+	"has an operator that gives up":  {"/misspelt", "has given up on Secret", "check the spelling"},
 	"lacks a grant":                  {"default:ungranted", "may not list secrets", "allow it in a ClusterRole"},
 }
 

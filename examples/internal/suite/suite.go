@@ -2,12 +2,9 @@
 package suite
 
 import (
-	"context"
 	"testing"
-	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
-	"k8s.io/apimachinery/pkg/util/wait"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 )
 
@@ -16,14 +13,6 @@ func Must(t *testing.T, err error) {
 	t.Helper()
 	if err != nil {
 		t.Fatal(err)
-	}
-}
-
-// Eventually polls until holds returns true, and fails the test if that takes more than a minute.
-func Eventually(t *testing.T, what string, holds func() bool) {
-	t.Helper()
-	if wait.PollUntilContextTimeout(t.Context(), 20*time.Millisecond, time.Minute, true, func(context.Context) (bool, error) { return holds(), nil }) != nil {
-		t.Fatalf("timed out waiting until %s", what)
 	}
 }
 
