@@ -19,6 +19,7 @@ const preamble = `package snippets
 
 import (
 	"context"
+	"errors"
 	"os"
 	"testing"
 
@@ -40,7 +41,9 @@ var (
 	env          *kcmenv.Environment
 	cfg          *rest.Config
 	c            client.Client
-	owner, child client.Object
+	setup        func(ctrl.Manager) error
+
+	owner, child, cart client.Object
 )
 `
 
