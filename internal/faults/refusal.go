@@ -15,8 +15,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 
-	"k8s.io/apimachinery/pkg/runtime/schema"
-
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
@@ -69,11 +67,6 @@ func (f Refusal) Matches(request Request, r *http.Request) bool {
 	default:
 		return f.target.Name == "" || f.target.Name == cmp.Or(request.Name, NameInBody(r))
 	}
-}
-
-// Blinds reports whether the refusal can keep an informer of a resource from working.
-func (f Refusal) Blinds(resource schema.GroupResource) bool {
-	return f.target.GroupResource() == resource && f.target.Name == "" && slices.Contains([]string{"list", "watch", anything}, f.verb)
 }
 
 // Answer returns what a RoundTripper should. An API error arrives as it would from the API server.

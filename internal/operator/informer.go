@@ -1,7 +1,9 @@
 package operator
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -15,6 +17,7 @@ import (
 	"k8s.io/client-go/tools/cache"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 	"github.com/kcmenv/envtest-kcm/internal/track"
 )
@@ -58,7 +61,7 @@ func (m *Manager) NewInformer(
 }
 
 func (i *informer) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
-	list, err := i.source.ListWithContext(ctx, options)
+	list, err := i.source.ListWithContext(asInformer(ctx), options)
 	if err != nil {
 		i.manager.operator.locked(func() { i.err = err })
 	}
@@ -66,7 +69,7 @@ func (i *informer) list(ctx context.Context, options metav1.ListOptions) (runtim
 }
 
 func (i *informer) watch(ctx context.Context, options metav1.ListOptions) (watch.Interface, error) {
-	events, err := i.source.WatchWithContext(ctx, options)
+	events, err := i.source.WatchWithContext(asInformer(ctx), options)
 	i.manager.operator.locked(func() { i.watching, i.err = err == nil, err })
 	return events, err
 }
@@ -176,6 +179,15 @@ func (o *Operator) informersOf(managers []*Manager) (informers []*informer) {
 	return slices.DeleteFunc(informers, (*informer).IsStopped)
 }
 
+func (i *informer) String() string {
+	return "the operator's informer of " + i.kind.GroupResource().String()
+}
+
+// mayFail reports whether an informer fails because its CRD has been deleted, or as a test expects.
+func (i *informer) mayFail(failure error) bool {
+	return apierrors.IsNotFound(failure) || i.manager.operator.Expects("", failure.Error())
+}
+
 func (i *informer) lagging(ctx context.Context, covers scope.Func) string {
 	var watching bool
 	var failure error
@@ -184,17 +196,16 @@ func (i *informer) lagging(ctx context.Context, covers scope.Func) string {
 		watching, failure = i.watching, i.err
 		handlers = slices.Collect(maps.Values(i.handlers))
 	})
-	name := "the operator's informer of " + i.kind.GroupResource().String()
+	name := i.String()
 	switch {
-	// Its CRD has been deleted, or the test wants it to fail.
-	case apierrors.IsNotFound(failure), failure != nil && i.manager.wantsFailure(i.kind, failure):
+	case failure != nil && i.mayFail(failure):
 		return ""
 	case failure != nil:
 		return fmt.Sprintf("%s fails: %s", name, oneLine(failure.Error()))
 	case !watching:
 		return name + " has not begun to watch"
 	}
-	list, err := i.source.ListWithContext(asCheck(ctx), track.FromCache())
+	list, err := i.source.ListWithContext(asInformer(ctx), track.FromCache())
 	var listed track.Versions
 	if err == nil {
 		listed, err = track.VersionsOf(list)
@@ -212,21 +223,24 @@ func (i *informer) lagging(ctx context.Context, covers scope.Func) string {
 	return ""
 }
 
-// Blinded reports whether RBAC keeps one of the managers' informers from working. It asks again, because
-// an informer backs off for up to a minute, and its role may have been put right meanwhile.
-func (o *Operator) Blinded(ctx context.Context, managers []*Manager) (blinded bool) {
+// FailingInformer returns why one of the managers' informers does not work, or nil. It asks again,
+// because an informer backs off for up to a minute, and the cause may have gone meanwhile.
+func (o *Operator) FailingInformer(ctx context.Context, managers []*Manager) error {
+	var failures []error
 	for _, i := range o.informersOf(managers) {
 		var failure error
 		o.locked(func() { failure = i.err })
-		if !apierrors.IsForbidden(failure) || i.manager.wantsFailure(i.kind, failure) {
+		if failure == nil || i.mayFail(failure) {
 			continue
 		}
-		_, listErr := i.source.ListWithContext(asCheck(ctx), metav1.ListOptions{Limit: 1})
-		events, watchErr := i.source.WatchWithContext(asCheck(ctx), metav1.ListOptions{})
+		_, listErr := i.source.ListWithContext(asInformer(ctx), metav1.ListOptions{Limit: 1})
+		events, watchErr := i.source.WatchWithContext(asInformer(ctx), metav1.ListOptions{})
 		if watchErr == nil {
 			events.Stop()
 		}
-		blinded = blinded || apierrors.IsForbidden(listErr) || apierrors.IsForbidden(watchErr)
+		if err := cmp.Or(listErr, watchErr); err != nil {
+			failures = append(failures, fmt.Errorf("%s fails: %w", i, printable.Error(err)))
+		}
 	}
-	return blinded
+	return errors.Join(failures...)
 }

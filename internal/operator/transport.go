@@ -25,13 +25,16 @@ func (m *Manager) Config(config *rest.Config) *rest.Config {
 }
 
 type (
-	// checkKey marks a request that kcmenv makes with the operator's client.
-	checkKey struct{}
+	// informerKey marks an informer's request, which is never refused. Whether it met a refusal would
+	// depend on when the informer happened to start.
+	informerKey struct{}
 	// managedKey marks a watch as a Manager's.
 	managedKey struct{}
 )
 
-func asCheck(ctx context.Context) context.Context { return context.WithValue(ctx, checkKey{}, true) }
+func asInformer(ctx context.Context) context.Context {
+	return context.WithValue(ctx, informerKey{}, true)
+}
 
 func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Response, error) {
 	request, began := faults.Parse(r), time.Now()

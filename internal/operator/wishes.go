@@ -8,7 +8,6 @@ import (
 	"sync/atomic"
 
 	"github.com/kcmenv/envtest-kcm/internal/faults"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
@@ -110,7 +109,7 @@ func (o *Operator) currentRefusals() (refusals []*Refusal) {
 
 // refusalOf returns the Refusal that a request meets, or nil.
 func (m *Manager) refusalOf(request faults.Request, r *http.Request) *Refusal {
-	if r.Context().Value(checkKey{}) != nil {
+	if r.Context().Value(informerKey{}) != nil {
 		return nil
 	}
 	for _, refusal := range m.operator.currentRefusals() {
@@ -135,10 +134,4 @@ func requestsHome(request faults.Request, r *http.Request) string {
 		return home(caller.request)
 	}
 	return scope.Home(request.Namespace, request.Name)
-}
-
-// wantsFailure reports whether a test has caused the failure of an informer, or expects it.
-func (m *Manager) wantsFailure(kind kube.Kind, failure error) bool {
-	caused := slices.ContainsFunc(m.operator.currentRefusals(), func(r *Refusal) bool { return r.Blinds(kind.GroupResource()) })
-	return m.operator.Expects("", failure.Error()) || caused
 }

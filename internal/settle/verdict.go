@@ -8,6 +8,8 @@ import (
 	"strings"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"github.com/kcmenv/envtest-kcm/internal/operator"
 )
 
@@ -34,8 +36,11 @@ func (w *wait) judge(ctx context.Context) error {
 	if panics := w.panics(); len(panics) > 0 {
 		return w.fail(panics...)
 	}
-	if time.Since(w.began) > grantTime && w.Operator.Blinded(ctx, w.managers) {
-		return w.fail("RBAC keeps the operator from watching")
+	if w.lasted(w.began, grantTime) {
+		err := w.Operator.FailingInformer(ctx, w.managers)
+		if apierrors.IsForbidden(err) || err != nil && w.lasted(w.began, patience) {
+			return w.fail(err.Error())
+		}
 	}
 	if slow := w.slow(); len(slow) > 0 {
 		return w.fail(describe(slow, describeSlow)...)

@@ -37,8 +37,8 @@ func ExpectError(t T, env *kcmenv.Environment, text string) {
 // An error from package apierrors reaches the operator as the API server's answer, and any other as a
 // failure to reach the server. A reconcile that fails after a refusal does not fail [Settle].
 //
-// The test's own requests are not refused, nor are those in other tests' namespaces. A read from the
-// manager's cache makes no request, and so cannot be refused.
+// The test's own requests are not refused, nor are those in other tests' namespaces, nor those that fill
+// the manager's cache. A read from that cache makes no request, and so cannot be refused.
 func Refuse(t T, env *kcmenv.Environment, verb string, obj client.Object, err error) (lift func()) {
 	t.Helper()
 	c := running(t, env, "Refuse")
