@@ -33,10 +33,21 @@ const (
 	crowdedTime = 3 * time.Second
 )
 
+// A Query is what a test asks about.
+type Query struct {
+	// Own holds its namespaces. Those that have been claimed for other tests are left out.
+	Own []string
+	// TimedChange is when one of its operator's timers last changed something. Only the operator
+	// can tell that from a poll that writes what is already there.
+	TimedChange time.Time
+}
+
 // An Activity is what a cluster is doing within a scope.
 type Activity struct {
 	// Pending says what is left to do, or is "" if nothing is.
 	Pending string
+	// Stalled is set if that is a controller that cannot work now, and may never again.
+	Stalled bool
 	// Worked is when the control plane last changed something.
 	Worked time.Time
 }
@@ -71,15 +82,15 @@ func NewMonitor(cluster Cluster) *Monitor {
 
 // Look returns what the cluster is doing now. If nothing is pending, then the caches that feed the
 // API server's watches are current too. covers must make no request.
-func (m *Monitor) Look(ctx context.Context, covers scope.Func) (Activity, error) {
+func (m *Monitor) Look(ctx context.Context, covers scope.Func, timedChange time.Time) (Activity, error) {
 	if off := m.Log.Off(); off != nil {
 		return Activity{}, fmt.Errorf("kcmenv cannot see what the cluster is doing, because %w", off)
 	}
-	l := &look{Monitor: m, covers: covers, began: time.Now()}
+	l := &look{Monitor: m, covers: covers, timedChange: timedChange, began: time.Now()}
 	l.before = l.tally()
 	for _, check := range []func(context.Context) (string, error){l.starting, l.awake, l.simulating, l.waiting, l.changed} {
 		if pending, err := check(ctx); pending != "" || err != nil {
-			return Activity{Pending: pending, Worked: l.before.worked}, err
+			return Activity{Pending: pending, Stalled: l.stalled, Worked: l.before.worked}, err
 		}
 	}
 	return Activity{Worked: l.before.worked}, nil
@@ -88,24 +99,26 @@ func (m *Monitor) Look(ctx context.Context, covers scope.Func) (Activity, error)
 // A look is one call of Look. Each of its checks returns what is pending, or "".
 type look struct {
 	*Monitor
-	covers scope.Func
-	began  time.Time
-	before tally
+	covers             scope.Func
+	timedChange, began time.Time
+	stalled            bool
+	before             tally
 	// timers holds those that have been found so far.
 	timers []timer
 }
 
 func (l *look) tally() tally {
 	l.Log.Sync()
-	return l.requests.tally(l.covers)
+	return l.requests.tally(l.covers, l.timedChange)
 }
 
 func (l *look) starting(context.Context) (string, error) {
 	for _, name := range append(l.Controllers(), binaries.Scheduler) {
 		switch status := l.Status(name); status.State {
-		case controllers.Starting:
+		case controllers.Starting, controllers.Stalled:
+			l.stalled = status.State == controllers.Stalled
 			return name + " " + status.String(), nil
-		case controllers.Dead, controllers.Stalled:
+		case controllers.Dead:
 			return "", fmt.Errorf("%s %s", name, status)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/audit/audittest"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
@@ -22,8 +23,10 @@ func TestATallyCountsOnlyChangesWithinItsScope(t *testing.T) {
 	log, r := observing(t)
 	dryRun := audittest.Done("admin", "create", "secrets mine/dry")
 	dryRun.RequestURI += "?dryRun=All"
+	poll := audittest.Done("admin", "patch", "secrets mine/polled")
+	poll.AuditID = audit.MarkTimed(&http.Request{Header: http.Header{}}).Header.Get("Audit-Id")
 	log.Add(
-		audittest.Done("admin", "create", "secrets mine/real"), dryRun,
+		audittest.Done("admin", "create", "secrets mine/real"), dryRun, poll,
 		audittest.Done(kube.ManagerUser, "update", "pods theirs/pod"),
 		audittest.Done("admin", "delete", "namespaces theirs"),
 		audittest.Done(kube.ManagerUser, "patch", "events mine/event"),
@@ -31,13 +34,13 @@ func TestATallyCountsOnlyChangesWithinItsScope(t *testing.T) {
 		audittest.Done("admin", "get", "secrets mine/read"),
 		audittest.Failed(audittest.Done("admin", "update", "secrets mine/refused"), http.StatusConflict),
 	)
-	got := r.tally(mine)
+	got := r.tally(mine, time.Time{})
 	kit.WantText(t, got.lastChange, "create secrets mine/real")
 	if !got.worked.IsZero() || got.servedOthers.IsZero() || len(got.failures) > 0 {
 		t.Errorf("got %+v", got)
 	}
 	log.Lose()
-	kit.WantText(t, r.tally(mine).lastChange, "a gap")
+	kit.WantText(t, r.tally(mine, time.Time{}).lastChange, "does not show")
 }
 
 func TestAControllersReadIsUnfinishedUntilItEnds(t *testing.T) {
@@ -45,9 +48,9 @@ func TestAControllersReadIsUnfinishedUntilItEnds(t *testing.T) {
 	own, others := audittest.Done(kube.CollectorUser, "get", "secrets mine/owner"), audittest.Done(kube.CollectorUser, "get", "secrets theirs/owner")
 	own.AuditID, others.AuditID = "own", "others"
 	log.Add(audittest.Begun(own), audittest.Begun(others))
-	kit.WantText(t, r.tally(mine).unfinished, "get secrets mine/owner")
+	kit.WantText(t, r.tally(mine, time.Time{}).unfinished, "get secrets mine/owner")
 	log.Add(own)
-	if got := r.tally(mine); got.unfinished != "" || !got.serving {
+	if got := r.tally(mine, time.Time{}); got.unfinished != "" || !got.serving {
 		t.Errorf("got %+v, want only the other test's request to be left", got)
 	}
 }
@@ -57,14 +60,14 @@ func TestABackOffIsWaitedForUntilItIsLong(t *testing.T) {
 	l := &look{Monitor: &Monitor{requests: r}}
 	for failures := 1; failures <= 10; failures++ {
 		log.Add(audittest.Failed(audittest.Done(kube.ManagerUser, "create", "pods mine/"), http.StatusForbidden))
-		l.before, l.timers = r.tally(mine), nil
+		l.before, l.timers = r.tally(mine, time.Time{}), nil
 		kit.Must(t, l.findRetries(t.Context()))
 		if got, want := l.timers[0].from.Sub(l.before.failures[0].at), 5*time.Millisecond<<(failures-1); got != want {
 			t.Errorf("after %d failures, the retry is due in %s, want %s", failures, got, want)
 		}
 	}
 	log.Add(audittest.Done(kube.ManagerUser, "create", "pods mine/"))
-	if failures := r.tally(mine).failures; len(failures) > 0 {
+	if failures := r.tally(mine, time.Time{}).failures; len(failures) > 0 {
 		t.Errorf("a success leaves the failures %v", failures)
 	}
 }

@@ -15,6 +15,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 // memory is how long a request is remembered. It is the API server's limit on one, and longer than
@@ -55,7 +56,15 @@ func requestOf(e *audit.Event) request {
 
 func (r request) home() string { return scope.Home(r.ref.Namespace, r.ref.Name) }
 
+// isTo reports whether the request may have been to one of the kinds. One with no verb may be to any.
+func (r request) isTo(resources ...string) bool {
+	return r.verb == "" || slices.ContainsFunc(resources, r.ref.Is)
+}
+
 func (r request) String() string {
+	if r.verb == "" {
+		return "a change that the audit log does not show"
+	}
 	return printable.Line(fmt.Sprintf("the request by %s to %s %s %s", r.user, r.verb, r.ref.GroupResource(), kube.QualifiedName(r.ref.Namespace, r.ref.Name)))
 }
 
@@ -116,6 +125,11 @@ func (r *requests) Observe(e *audit.Event) {
 	now := requestOf(e)
 	if now.byController {
 		r.served[now.home()] = now.at
+	}
+	// A poll's writes never end, and the log does not show that they change nothing. See Query.
+	if e.Timed() && !e.ObjectRef.Is("namespaces") {
+		r.written.Insert(e.ObjectRef.GroupResource())
+		return
 	}
 	if e.Begins() {
 		r.unfinished[e.AuditID] = now
@@ -206,10 +220,12 @@ type tally struct {
 	served, servedOthers time.Time
 }
 
-func (r *requests) tally(covers scope.Func) tally {
+// tally takes the time of a change whose place is unknown, as in a Query.
+func (r *requests) tally(covers scope.Func, unplaced time.Time) tally {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	t := tally{changed: r.broken, lastChange: "a gap in the audit log"}
+	unplaced = track.Latest(unplaced, r.broken)
+	t := tally{changes: []change{{request: request{at: unplaced}, rested: unplaced.Add(reactionTime)}}}
 	for _, begun := range r.unfinished {
 		if covers(begun.home()) {
 			t.unfinished = begun.String() + " has not been answered"
@@ -220,33 +236,23 @@ func (r *requests) tally(covers scope.Func) tally {
 	for where, last := range r.changes {
 		if covers(where.home) {
 			t.changes = append(t.changes, *last)
-			t.worked = latest(t.worked, last.worked)
+			t.worked = track.Latest(t.worked, last.worked)
 		}
 	}
-	if len(t.changes) > 0 {
-		if last := slices.MaxFunc(t.changes, func(a, b change) int { return a.at.Compare(b.at) }); last.at.After(t.changed) {
-			t.changed, t.lastChange = last.at, last.String()
-		}
-	}
+	last := slices.MaxFunc(t.changes, func(a, b change) int { return a.at.Compare(b.at) })
+	t.changed, t.lastChange = last.at, last.String()
 	for tried, last := range r.failures {
 		if covers(tried.home) {
 			t.failures = append(t.failures, last)
 		}
 	}
 	for home, at := range r.served {
-		t.served = latest(t.served, at)
+		t.served = track.Latest(t.served, at)
 		if !covers(home) {
-			t.servedOthers = latest(t.servedOthers, at)
+			t.servedOthers = track.Latest(t.servedOthers, at)
 		}
 	}
 	return t
-}
-
-func latest(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
 }
 
 func (r *requests) everWritten(resource string) bool {

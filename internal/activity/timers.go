@@ -45,7 +45,7 @@ func (l *look) add(what string, from, until time.Time) {
 // counts changes in a namespace, and to cluster-scoped objects.
 func (l *look) addAfterChange(what string, delay time.Duration, namespace string, resources ...string) {
 	for _, last := range l.before.changes {
-		if (last.ref.Namespace == namespace || last.ref.Namespace == "") && slices.ContainsFunc(resources, last.ref.Is) {
+		if (last.ref.Namespace == namespace || last.ref.Namespace == "") && last.isTo(resources...) {
 			l.add(what, l.began, last.rested.Add(delay))
 		}
 	}
@@ -54,7 +54,7 @@ func (l *look) addAfterChange(what string, delay time.Duration, namespace string
 // changedLately reports whether a timer for a change to one of the kinds could still be running.
 func (l *look) changedLately(resources ...string) bool {
 	return slices.ContainsFunc(l.before.changes, func(last change) bool {
-		return l.began.Sub(last.rested) < Horizon && slices.ContainsFunc(resources, last.ref.Is)
+		return l.began.Sub(last.rested) < Horizon && last.isTo(resources...)
 	})
 }
 

@@ -191,8 +191,8 @@ func (g *Guest) TakeBaseline(ctx context.Context) error { return tell(ctx, g, ta
 func (g *Guest) Reset(ctx context.Context) error { return tell(ctx, g, reset, nothing{}) }
 
 // Activity implements backend.Backend.
-func (g *Guest) Activity(ctx context.Context, own []string) (activity.Activity, error) {
-	return call(ctx, g, askActivity, own)
+func (g *Guest) Activity(ctx context.Context, query activity.Query) (activity.Activity, error) {
+	return call(ctx, g, askActivity, query)
 }
 
 // Claim implements backend.Backend.

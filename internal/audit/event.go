@@ -12,6 +12,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
+	"crypto/rand"
+
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -62,6 +64,19 @@ func (e *Event) Writes() bool { return e.Verb == "create" || e.Verb == "update" 
 // Changes reports whether the request has written or deleted something. The log does not show
 // whether an update left the object as it was.
 func (e *Event) Changes() bool { return e.Succeeded() && !e.DryRun && (e.Writes() || e.Deletes()) }
+
+// timedPrefix begins the audit id of a request that has been given to MarkTimed.
+const timedPrefix = "timed-"
+
+// MarkTimed returns a copy of a request, whose events show that one of the operator's timers led to it.
+func MarkTimed(r *http.Request) *http.Request {
+	r = r.Clone(r.Context())
+	r.Header.Set("Audit-Id", timedPrefix+rand.Text())
+	return r
+}
+
+// Timed reports whether the request was given to MarkTimed.
+func (e *Event) Timed() bool { return strings.HasPrefix(e.AuditID, timedPrefix) }
 
 // Creates reports whether the request created an object. An apply or an update can do that too.
 func (e *Event) Creates() bool {

@@ -49,8 +49,8 @@ type Backend interface {
 	TakeBaseline(context.Context) error
 	Reset(context.Context) error
 
-	// Activity tells what the cluster has left to do. Of the claimed namespaces, it counts only own.
-	Activity(ctx context.Context, own []string) (activity.Activity, error)
+	// Activity tells what the cluster has left to do.
+	Activity(context.Context, activity.Query) (activity.Activity, error)
 
 	// Claim marks a namespace as belonging to one of the suite's tests. ClaimedByOthers returns
 	// those of other suites, which this one leaves alone.

@@ -71,7 +71,7 @@ func (foreign) Reset(context.Context) error {
 	return errors.New("refusing to reset an existing cluster, which holds what others created; give each test its own kcmtest.Namespace")
 }
 
-func (foreign) Activity(context.Context, []string) (activity.Activity, error) {
+func (foreign) Activity(context.Context, activity.Query) (activity.Activity, error) {
 	return activity.Activity{}, errors.New("kcmenv cannot see what the controllers of an existing cluster are doing; " +
 		`unset UseExistingCluster and USE_EXISTING_CLUSTER, or start the cluster with "kcmenv up"`)
 }

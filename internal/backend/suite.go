@@ -141,11 +141,11 @@ func (s *Suite) Reset(ctx context.Context) error {
 }
 
 // Activity implements Backend.
-func (s *Suite) Activity(ctx context.Context, own []string) (activity.Activity, error) {
+func (s *Suite) Activity(ctx context.Context, query activity.Query) (activity.Activity, error) {
 	others := sets.New(s.ClaimedByOthers(ctx)...)
 	s.locked(func() { others.Insert(s.namespaces...) })
-	others.Delete(own...)
-	return s.local.monitor.Look(ctx, func(home string) bool { return !others.Has(home) })
+	others.Delete(query.Own...)
+	return s.local.monitor.Look(ctx, func(home string) bool { return !others.Has(home) }, query.TimedChange)
 }
 
 // Claim implements Backend.

@@ -14,7 +14,6 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
@@ -132,8 +131,8 @@ func observed(config *rest.Config, record *deletions.Record, o *operator.Operato
 // Subject returns the part of the cluster that a test waits for to settle.
 func (c *Cluster) Subject(test scope.Test) settle.Subject {
 	return settle.Subject{
-		Test: test, Covers: c.Namespaces().UsedBy(test), Operator: c.Operator(), Client: c.client,
-		Activity: func(ctx context.Context) (activity.Activity, error) { return c.Activity(ctx, c.Namespaces().Own(test)) },
+		Test: test, Covers: c.Namespaces().UsedBy(test), Own: c.Namespaces().Own(test),
+		Operator: c.Operator(), Activity: c.Activity, Client: c.client,
 	}
 }
 

@@ -21,6 +21,8 @@ const (
 	keptVersions = 8
 	keptChildren = 64
 	trailMemory  = time.Minute
+	// trailGap allows for a loop whose reconciles are slow, or wait behind many others.
+	trailGap = 10 * time.Second
 )
 
 // A Trail holds the latest changes to an object. That of an object with no name holds the operator's
@@ -57,7 +59,7 @@ func (o *Operator) version(object kube.Object, resourceVersion string) *Version 
 	if i := slices.IndexFunc(t.Versions, func(v Version) bool { return v.ResourceVersion == resourceVersion }); i >= 0 {
 		return &t.Versions[i]
 	}
-	if t.Count > 0 && now.Sub(t.last()) > LoopGap {
+	if t.Count > 0 && now.Sub(t.last()) > trailGap {
 		t.Count = 0
 	}
 	t.Count++
@@ -78,7 +80,7 @@ func (m *Manager) noteSeen(kind kube.Kind, seen metav1.Object) {
 	request := reconcile.Request{NamespacedName: types.NamespacedName{Namespace: object.Namespace, Name: object.Name}}
 	for _, c := range m.controllers {
 		if r := c.records[request]; r != nil && !r.Timed.IsZero() && c.own == kind {
-			r.Changed = time.Now()
+			r.noteChange()
 		}
 	}
 }
@@ -111,7 +113,7 @@ func (m *Manager) noteWrite(ctx context.Context, request faults.Request, respons
 		o.version(kube.Named(kind, request.Namespace, ""), response.ResourceVersion).Controller = writer
 	}
 	for _, r := range callers {
-		r.Changed = time.Now()
+		r.noteChange()
 		r.wroteSpec = r.wroteSpec || request.Subresource != "status"
 	}
 	if len(callers) == 1 && callers[0].isParentOf(request, response) {
@@ -153,11 +155,13 @@ func (o *Operator) Observe(e *audit.Event) {
 // Break implements audit.Observer.
 func (*Operator) Break(error) {}
 
-// Churning returns the objects within a scope that keep changing, the busiest first.
-func (o *Operator) Churning(covers scope.Func, fewestChanges int) (trails []Trail) {
+// Churning returns the objects within a scope that keep changing, and have done so since a time. The
+// busiest comes first.
+func (o *Operator) Churning(covers scope.Func, since time.Time) (trails []Trail) {
+	const fewestChanges = 4
 	o.locked(func() {
 		for _, t := range o.trails {
-			if t.Count >= fewestChanges && time.Since(t.last()) < LoopGap {
+			if t.Count >= fewestChanges && t.last().After(since) {
 				trails = append(trails, Trail{Object: t.Object, Count: t.Count, Versions: slices.Clone(t.Versions)})
 			}
 		}

@@ -3,7 +3,6 @@ package operator
 import (
 	"fmt"
 	"runtime"
-	"slices"
 	"strings"
 	"time"
 )
@@ -55,24 +54,29 @@ func (i Item) Stack() string {
 	return ""
 }
 
-// SendingEvents reports whether an Event that a reconcile has recorded may not have been written yet.
+// Aftermath says what controller-runtime is still doing for the reconciles that had ended by a time,
+// or returns "". Only its goroutines show that:
 //
-// A recorder passes its Events through several goroutines, may drop or merge them, and cannot be
-// flushed. But once none of those goroutines can run, and none is writing, nothing is on its way.
-func (o *Operator) SendingEvents() bool {
-	// A recorder whose request fails tries again for minutes.
-	const patience = 2 * time.Second
+//   - A recorder passes its Events through several, may drop or merge them, and cannot be flushed.
+//     But once none of those can run, and none is writing, no Event is on its way.
+//   - A watch that a reconcile has added gets its handler in one, which ends once that has synced.
+func (o *Operator) Aftermath(ended time.Time) string {
 	now := time.Now()
-	var lastRun, flushed time.Time
-	o.locked(func() { lastRun, flushed = o.lastRun, o.flushed })
-	if !lastRun.After(flushed) || now.Sub(lastRun) > patience {
-		return false
+	var flushed time.Time
+	o.locked(func() { flushed = o.flushed })
+	if !ended.After(flushed) {
+		return ""
 	}
-	if slices.ContainsFunc(allStacks(), carriesEvent) {
-		return true
+	for _, stack := range allStacks() {
+		if carriesEvent(stack) {
+			return "the operator is writing Events"
+		}
+		if strings.Contains(stack, "controller-runtime/pkg/internal/source.(*Kind[") {
+			return "a controller is starting a watch"
+		}
 	}
 	o.locked(func() { o.flushed = now })
-	return false
+	return ""
 }
 
 func carriesEvent(stack string) bool {

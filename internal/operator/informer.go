@@ -7,7 +7,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -22,14 +21,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
-// A Handling is whom an informer's handler works for.
-type Handling struct {
-	// Controller is nil if the handler feeds no controller's queue.
-	Controller *Controller
-	// Own is set if the handler's requests name the objects themselves, as with the builder's For.
-	Own bool
-}
-
 // An informer is one of a manager's, and knows what each of its handlers has seen.
 type informer struct {
 	cache.SharedIndexInformer
@@ -38,7 +29,7 @@ type informer struct {
 	source   cache.ListerWatcherWithContext
 	identify func(cache.ResourceEventHandler) Handling
 
-	handlers map[cache.ResourceEventHandlerRegistration]*track.Seen
+	handlers map[cache.ResourceEventHandlerRegistration]*watchedHandler
 	// watching is set once a watch has been opened. err is that of the last list or watch.
 	watching bool
 	err      error
@@ -51,7 +42,7 @@ func (m *Manager) NewInformer(
 ) cache.SharedIndexInformer {
 	i := &informer{
 		manager: m, kind: kind, source: cache.ToListerWatcherWithContext(source), identify: identify,
-		handlers: map[cache.ResourceEventHandlerRegistration]*track.Seen{},
+		handlers: map[cache.ResourceEventHandlerRegistration]*watchedHandler{},
 	}
 	i.SharedIndexInformer = build(&cache.ListWatch{ListWithContextFunc: i.list, WatchFuncWithContext: i.watch})
 	// This handler also shows that the store is current, where the informer only serves reads.
@@ -73,86 +64,6 @@ func (i *informer) watch(ctx context.Context, options metav1.ListOptions) (watch
 	i.manager.operator.locked(func() { i.watching, i.err = err == nil, err })
 	return events, err
 }
-
-func (i *informer) AddEventHandler(handler cache.ResourceEventHandler) (cache.ResourceEventHandlerRegistration, error) {
-	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{})
-}
-
-func (i *informer) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHandler, period time.Duration) (cache.ResourceEventHandlerRegistration, error) {
-	return i.AddEventHandlerWithOptions(handler, cache.HandlerOptions{ResyncPeriod: &period})
-}
-
-func (i *informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
-	watched := &watchedHandler{handler: handler}
-	registration, err := i.SharedIndexInformer.AddEventHandlerWithOptions(watched, options)
-	if err != nil {
-		return nil, err
-	}
-	handling := i.identify(handler)
-	i.manager.operator.mu.Lock()
-	defer i.manager.operator.mu.Unlock()
-	i.handlers[registration] = &watched.seen
-	if handling.Controller != nil {
-		handling.Controller.watches.Insert(i.kind.GroupResource())
-	}
-	if handling.Controller != nil && handling.Own {
-		handling.Controller.own = i.kind
-	}
-	return registration, nil
-}
-
-func (i *informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
-	i.manager.operator.locked(func() { delete(i.handlers, registration) })
-	return i.SharedIndexInformer.RemoveEventHandler(registration)
-}
-
-// A watchedHandler notes each event once its handler has returned.
-type watchedHandler struct {
-	handler cache.ResourceEventHandler
-	seen    track.Seen
-}
-
-func (h *watchedHandler) OnAdd(object any, initial bool) {
-	h.handler.OnAdd(object, initial)
-	h.seen.Note(metadataOf(object), false)
-}
-
-func (h *watchedHandler) OnUpdate(old, object any) {
-	h.handler.OnUpdate(old, object)
-	h.seen.Note(metadataOf(object), false)
-}
-
-func (h *watchedHandler) OnDelete(object any) {
-	h.handler.OnDelete(object)
-	h.seen.Note(metadataOf(object), true)
-}
-
-func metadataOf(object any) metav1.Object {
-	if missed, ok := object.(cache.DeletedFinalStateUnknown); ok {
-		object = missed.Obj
-	}
-	if metadata, ok := object.(metav1.Object); ok {
-		return metadata
-	}
-	return &metav1.ObjectMeta{}
-}
-
-// A changeNoter notes the changes that an informer sees, whoever has made them.
-type changeNoter struct{ *informer }
-
-func (n changeNoter) OnAdd(object any, initial bool) {
-	if !initial {
-		n.OnDelete(object)
-	}
-}
-
-func (n changeNoter) OnUpdate(old, object any) {
-	if metadataOf(old).GetResourceVersion() != metadataOf(object).GetResourceVersion() {
-		n.OnDelete(object)
-	}
-}
-
-func (n changeNoter) OnDelete(object any) { n.manager.noteSeen(n.kind, metadataOf(object)) }
 
 // Lagging says which handler of the managers has not seen what the API server's cache holds, or
 // returns "" if all have.
@@ -185,13 +96,13 @@ func (i *informer) String() string {
 
 // mayFail reports whether an informer fails because its CRD has been deleted, or as a test expects.
 func (i *informer) mayFail(failure error) bool {
-	return apierrors.IsNotFound(failure) || i.manager.operator.Expects("", failure.Error())
+	return apierrors.IsNotFound(failure) || i.manager.operator.Excuse("", failure.Error())
 }
 
 func (i *informer) lagging(ctx context.Context, covers scope.Func) string {
 	var watching bool
 	var failure error
-	var handlers []*track.Seen
+	var handlers []*watchedHandler
 	i.manager.operator.locked(func() {
 		watching, failure = i.watching, i.err
 		handlers = slices.Collect(maps.Values(i.handlers))
@@ -213,8 +124,11 @@ func (i *informer) lagging(ctx context.Context, covers scope.Func) string {
 	if err != nil {
 		return fmt.Sprintf("%s cannot be checked: %s", name, oneLine(err.Error()))
 	}
-	for _, seen := range handlers {
-		for _, missed := range seen.Missed(listed) {
+	for _, handler := range handlers {
+		if slices.ContainsFunc(i.unseenDeletions(handler), covers) {
+			return "a handler of " + name + " has not seen a deletion"
+		}
+		for _, missed := range handler.seen.Missed(listed) {
 			if covers(scope.Home(missed.Namespace, missed.Name)) {
 				return fmt.Sprintf("%s, or one of its handlers, has not seen the last change to %s", name, kube.QualifiedName(missed.Namespace, missed.Name))
 			}

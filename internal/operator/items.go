@@ -44,7 +44,7 @@ func (i Item) Fire() { i.controller.Queue.Fire(i.request, i.Queue.Timer) }
 
 // Expected reports whether the test has caused a failure, or expects it.
 func (i Item) Expected(f *Failure) bool {
-	return f.Refused && f.Frames == nil || i.controller.manager.operator.Expects(i.Home(), f.Err.Error())
+	return f.Refused && f.Frames == nil || i.controller.manager.operator.Excuse(i.Home(), f.Err.Error())
 }
 
 // TakePanic reports whether there has been a panic that no test expects, or has been told of.

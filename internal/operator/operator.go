@@ -37,8 +37,8 @@ type Operator struct {
 	trailsTidied     time.Time
 	// childChanged holds the children of all records, and when each was last changed.
 	childChanged map[audit.Ref]time.Time
-	// lastRun is when a reconcile last ended, and flushed when no Event was last on its way.
-	lastRun, flushed time.Time
+	// flushed is when Aftermath last found nothing.
+	flushed time.Time
 }
 
 // New returns an Operator with no managers yet.

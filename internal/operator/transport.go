@@ -44,6 +44,9 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 	if request.Verb == "watch" {
 		r = r.WithContext(context.WithValue(r.Context(), managedKey{}, true))
 	}
+	if request.Stores() && m.onTimer(r.Context()) {
+		r = audit.MarkTimed(r)
+	}
 	response, err := next.RoundTrip(r)
 	if err != nil {
 		return nil, err
@@ -67,6 +70,14 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 		m.noteWrite(r.Context(), request, faults.Metadata(body), began)
 	}
 	return response, nil
+}
+
+// onTimer reports whether a request is known to come from a reconcile that a timer began.
+func (m *Manager) onTimer(ctx context.Context) (timed bool) {
+	if r, known := ctx.Value(recordKey{}).(*record); known {
+		m.operator.locked(func() { timed = r.onTimer() && m.reconciling[r] })
+	}
+	return timed
 }
 
 func readAhead(response *http.Response) ([]byte, error) {
@@ -99,7 +110,7 @@ type denied struct {
 
 func (m *Manager) noteDenied(key deniedRequest, denials []rbac.Denial, body []byte) {
 	message := faults.Message(body)
-	if len(denials) == 0 || m.operator.Expects(scope.Home(key.ref.Namespace, key.ref.Name), message) {
+	if len(denials) == 0 || m.operator.Excuse(scope.Home(key.ref.Namespace, key.ref.Name), message) {
 		return
 	}
 	m.operator.locked(func() { m.denied[key] = &denied{denials: denials, message: message} })
@@ -112,7 +123,7 @@ func (o *Operator) TakeDenials(managers []*Manager, covers scope.Func) (denials 
 		var all map[deniedRequest]*denied
 		o.locked(func() { all = maps.Clone(m.denied) })
 		for key, d := range all {
-			if home := scope.Home(key.ref.Namespace, key.ref.Name); covers(home) && !o.Expects(home, d.message) {
+			if home := scope.Home(key.ref.Namespace, key.ref.Name); covers(home) && !o.Excuse(home, d.message) {
 				denials = append(denials, d.denials...)
 				o.locked(func() { delete(m.denied, key) })
 			}

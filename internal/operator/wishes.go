@@ -26,7 +26,7 @@ func (o *Operator) Expect(test scope.Test, text string) *Expectation {
 	// An error that has just happened may not happen again.
 	for _, item := range o.Items(o.Managers(test), e.reach) {
 		if item.Failure != nil {
-			o.Expects(item.Home(), item.Failure.Err.Error())
+			o.Excuse(item.Home(), item.Failure.Err.Error())
 		}
 	}
 	return e
@@ -41,8 +41,8 @@ func (e *Expectation) End() (met bool) {
 	return e.met.Load()
 }
 
-// Expects reports whether a test expects an error, which then counts as having happened.
-func (o *Operator) Expects(home, message string) (expected bool) {
+// Excuse notes that an error has happened, for the tests that expect it. It reports whether any does.
+func (o *Operator) Excuse(home, message string) (expected bool) {
 	var expectations []*Expectation
 	o.locked(func() { expectations = slices.Clone(o.expectations) })
 	for _, e := range expectations {

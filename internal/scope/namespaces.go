@@ -149,11 +149,12 @@ func (n *Namespaces) Operates(test Test) {
 }
 
 // Serves reports whether what one test has set up is for another too, as it is for its parents and
-// subtests. A custom T stands for the whole suite, unless both are custom and each runs a manager.
+// subtests. Nothing shows how a custom T is related to others, so it counts as related, unless it runs a
+// manager of its own.
 func (n *Namespaces) Serves(test, other Test) bool {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	return test.related(other) || test.Custom && !slices.Contains(n.operating, other)
+	return test.related(other) || (test.Custom || other.Custom) && !slices.Contains(n.operating, other)
 }
 
 // Live returns the namespaces that have not been cleaned up yet.

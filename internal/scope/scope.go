@@ -4,6 +4,7 @@ package scope
 
 import (
 	"cmp"
+	"regexp"
 	"strings"
 )
 
@@ -16,12 +17,17 @@ type Test struct {
 	Custom bool
 }
 
-// Contains reports whether other is this test, or one of its subtests.
+// suiteName matches the names that people give a T for TestMain.
+var suiteName = regexp.MustCompile(`(?i)^(TestMain|main|suite|)$`)
+
+// Contains reports whether other is this test, or one of its subtests. A suite contains every test.
 func (t Test) Contains(other Test) bool {
-	return t.Name == other.Name || strings.HasPrefix(other.Name, t.Name+"/")
+	return t.Custom && suiteName.MatchString(t.Name) || t.Name == other.Name || strings.HasPrefix(other.Name, t.Name+"/")
 }
 
-func (t Test) related(other Test) bool { return t.Alone || t.Contains(other) || other.Contains(t) }
+func (t Test) related(other Test) bool {
+	return t.Alone || other.Alone || t.Contains(other) || other.Contains(t)
+}
 
 // Home returns the namespace that an object counts as being in. That is its name if it is
 // cluster-scoped, so that a Namespace, and anything named after one, goes with that namespace.

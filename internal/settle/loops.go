@@ -24,6 +24,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 const (
@@ -39,7 +40,9 @@ func (w *wait) describeLoops(ctx context.Context, hot []operator.Item) []string 
 	lines := describe(hot, func(item operator.Item) string {
 		return fmt.Sprintf("%s is in a hot loop: it has reconciled %s %d times in %s", item.Controller(), item.Object(), item.Loop.Runs, operator.Span(item.Loop.Since))
 	})
-	trails := w.Operator.Churning(w.Covers, shortestLoop/2)
+	// What has changed only in the first half of the loop is not part of it.
+	age := time.Since(track.Latest(hot[0].Loop.Since, w.began))
+	trails := w.Operator.Churning(w.Covers, time.Now().Add(-age/2))
 	for _, trail := range trails[:min(len(trails), mostShown)] {
 		if trail.Object.Name == "" {
 			lines = append(lines, fmt.Sprintf("controller %q has created %d objects of kind %s", trail.Versions[0].Controller, trail.Count, trail.Object.Kind.Name))

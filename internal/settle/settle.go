@@ -19,6 +19,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 // Limit is how long a wait may take while things keep happening.
@@ -26,11 +27,12 @@ const Limit = 2 * time.Minute
 
 // A Subject is the part of a cluster, and of its operator, that is one test's.
 type Subject struct {
-	Test     scope.Test
+	Test scope.Test
+	// Covers is its scope, which includes the namespaces in Own.
 	Covers   scope.Func
+	Own      []string
 	Operator *operator.Operator
-	// Activity looks at the cluster, within the same scope.
-	Activity func(context.Context) (activity.Activity, error)
+	Activity func(context.Context, activity.Query) (activity.Activity, error)
 	Client   *kube.Client
 }
 
@@ -45,6 +47,25 @@ func (s Subject) Requeue(ctx context.Context) error {
 	}
 	for _, item := range s.Operator.Items(s.Operator.Managers(s.Test), s.Covers) {
 		item.Fire()
+	}
+	return s.Settle(ctx)
+}
+
+// Restart replaces each manager with a new one, and settles.
+func (s Subject) Restart(ctx context.Context) error {
+	w := &wait{Subject: s, managers: s.Operator.Managers(s.Test)}
+	if len(w.managers) == 0 {
+		return errors.New("no manager serves this test; run the operator with kcmtest.Manager")
+	}
+	// The new managers know nothing of the old ones' panics and denials.
+	w.items = s.Operator.Items(w.managers, s.Covers)
+	if err := w.fail(w.panics()...); err != nil {
+		return err
+	}
+	for _, manager := range w.managers {
+		if err := manager.Restart(); err != nil {
+			return err
+		}
 	}
 	return s.Settle(ctx)
 }
@@ -94,7 +115,10 @@ func (w *wait) step(ctx context.Context) (pending string, _ error) {
 		return "", err
 	}
 	if w.isCalm {
-		pending = cmp.Or(pending, w.timers())
+		pending = cmp.Or(pending, w.timers(began))
+	}
+	if pending == "" {
+		pending = w.aftermath()
 	}
 	if pending != "" {
 		return pending, nil
@@ -113,23 +137,47 @@ func (w *wait) step(ctx context.Context) (pending string, _ error) {
 	if !w.isCalm {
 		w.calm, w.isCalm = time.Now(), true
 	}
-	if timer := w.timers(); timer != "" {
+	if timer := w.timers(began); timer != "" {
 		return timer, nil
-	}
-	if w.Operator.SendingEvents() {
-		return "the operator is writing Events", nil
 	}
 	return "", w.fail(w.panics()...)
 }
 
+// aftermath says what is still being done for reconciles that have ended. That cannot be told apart
+// from other tests', and a recorder whose request fails tries again for minutes, so it has a limit.
+func (w *wait) aftermath() string {
+	var ended time.Time
+	prompted := w.moved()
+	for _, item := range w.items {
+		ended = track.Latest(ended, item.Ended)
+		if item.Prompted.Equal(item.Finished) {
+			prompted = track.Latest(prompted, item.Ended)
+		}
+	}
+	if time.Since(prompted) > activity.Horizon {
+		return ""
+	}
+	return w.Operator.Aftermath(ended)
+}
+
+// look says what the cluster is doing.
 func (w *wait) look(ctx context.Context) (pending string, _ error) {
-	cluster, err := w.Activity(ctx)
+	query := activity.Query{Own: w.Own}
+	for _, item := range w.items {
+		if !beating(item) {
+			query.TimedChange = track.Latest(query.TimedChange, item.TimedChange)
+		}
+	}
+	cluster, err := w.Activity(ctx, query)
 	w.worked = cluster.Worked
+	if cluster.Stalled && time.Since(w.began) > patience {
+		return "", errors.New(cluster.Pending)
+	}
 	return cluster.Pending, err
 }
 
 // survey reads the operator's state. It returns what the operator is doing, or has done since a
-// time, other than to run a timer that changed nothing.
+// time, apart from the timers that have changed nothing.
 func (w *wait) survey(since time.Time) (pending string, _ error) {
 	known := w.managers
 	w.managers = w.Operator.Managers(w.Test)
@@ -147,7 +195,7 @@ func (w *wait) survey(since time.Time) (pending string, _ error) {
 		starting = "a manager has just started or stopped"
 	}
 	for _, item := range w.items {
-		if w.busy(item) || item.Prompted.After(since) || item.Changed.After(since) {
+		if item.Queue.Prompted || item.Prompted.After(since) || item.Changed.After(since) {
 			pending = fmt.Sprintf("%s is at work on %s", item.Controller(), item.Object())
 		}
 	}

@@ -6,6 +6,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/activity"
 	"github.com/kcmenv/envtest-kcm/internal/operator"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 const (
@@ -22,41 +23,32 @@ const (
 
 // moved returns when something last happened that a waiting reconcile may be waiting for.
 func (w *wait) moved() time.Time {
-	moved := latest(w.began, w.worked)
+	moved := track.Latest(w.began, w.worked)
 	for _, item := range w.items {
-		if !beating(item) {
-			moved = latest(moved, item.Changed)
+		if !routine(item) {
+			moved = track.Latest(moved, item.Changed)
 		}
 	}
 	return moved
 }
 
-func latest(a, b time.Time) time.Time {
-	if a.After(b) {
-		return a
-	}
-	return b
-}
-
 func beating(item operator.Item) bool {
-	if item.Retried {
+	if item.Fired.Retry {
 		return item.Beats() > mostRetries
 	}
 	return item.Beats() > mostBeats
 }
 
+// routine reports whether an item's last change is of a kind that goes on for ever.
+func routine(item operator.Item) bool {
+	return item.Changed.Equal(item.TimedChange) && (beating(item) || isLong(item.Fired) && !item.Timed.Before(item.Fired.Due))
+}
+
+func isLong(timer track.Timer) bool { return !timer.Retry && timer.Delay > activity.Horizon }
+
 // failing reports whether an item's last reconcile has failed, will be retried, and should not have failed.
 func failing(item operator.Item) bool {
 	return item.Failure != nil && !item.Failure.Terminal() && !item.Expected(item.Failure)
-}
-
-// busy reports whether an item is queued or running. That does not count for a poll, since
-// with enough of those, one is always running.
-func (w *wait) busy(item operator.Item) bool {
-	if !item.Queue.Queued && !item.Queue.Running {
-		return false
-	}
-	return item.Queue.Prompted || failing(item) || !w.polling(item)
 }
 
 // polling reports whether an item's timers have been given their chance since things became calm.
@@ -66,27 +58,44 @@ func (w *wait) polling(item operator.Item) bool {
 
 func (w *wait) ranSinceCalm(item operator.Item) bool { return item.Finished.After(w.calm) }
 
-// timers says which reconcile is still to be waited for, although it is not queued, or returns "". It
-// cuts back-offs short, because the cause of a failure may be gone.
-func (w *wait) timers() (pending string) {
+// timers says which reconcile is still to be waited for, although no event has queued it, or returns "".
+// since is when the cluster was last looked at.
+func (w *wait) timers(since time.Time) (pending string) {
 	if !w.minds {
 		return ""
 	}
 	for _, item := range w.items {
-		timer := item.Queue.Timer
-		switch {
-		case timer == nil:
-			continue
-		case timer.Retry && !w.ranSinceCalm(item), failing(item) && time.Since(item.Ended) > longestBackOff:
+		// The cause of a failure may be gone, so a back-off is cut short.
+		if timer := item.Queue.Timer; timer != nil && (timer.Retry && !w.ranSinceCalm(item) || failing(item) && time.Since(item.Ended) > longestBackOff) {
 			item.Fire()
-		case failing(item):
-		case time.Until(timer.Due) > activity.Horizon, beating(item), w.polling(item):
-			continue
-		// With enough long timers, another is always about to go off.
-		case time.Since(w.calm) > 2*activity.Horizon:
-			continue
 		}
-		pending = fmt.Sprintf("%s is about to reconcile %s again", item.Controller(), item.Object())
+		if w.awaits(item, since) {
+			pending = fmt.Sprintf("%s keeps coming back to %s", item.Controller(), item.Object())
+		}
 	}
 	return pending
+}
+
+func (w *wait) awaits(item operator.Item, since time.Time) bool {
+	timer := item.Queue.Timer
+	switch {
+	case failing(item) && item.Queue != track.State{}:
+		return true
+	// With enough polls, one is always running.
+	case w.polling(item):
+		return false
+	case item.Queue.Queued, item.Queue.Running, item.Ended.After(since):
+		return true
+	case timer == nil:
+		return false
+	case timer.Retry && !w.ranSinceCalm(item):
+		return true
+	case time.Until(timer.Due) > activity.Horizon:
+		return false
+	// With enough long timers, another is always about to go off.
+	case isLong(*timer):
+		return time.Since(w.calm) < activity.Horizon
+	default:
+		return !beating(item) || !timer.Retry && timer.Delay < operator.SlowTimer
+	}
 }

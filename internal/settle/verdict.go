@@ -11,11 +11,12 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/kcmenv/envtest-kcm/internal/operator"
+	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 const (
 	// patience is how long a reconcile may keep failing, or keep running again, within one wait.
-	patience = 6 * time.Second
+	patience = 5 * time.Second
 	// stillTime is how long everything else must have stood still by then. The operator may only be
 	// waiting for the cluster, or for another of its controllers.
 	stillTime = 2500 * time.Millisecond
@@ -24,9 +25,12 @@ const (
 	// grantTime is how long an informer may be denied, in case the operator is just granting itself a role.
 	grantTime = time.Second
 
-	// shortestLoop is how many reconciles in a row make a loop. One that keeps the cluster busy must have
-	// changed more than a status in shortestBusyLoop of them, or it may only be following a rollout.
-	shortestLoop, shortestBusyLoop = 6, 30
+	// shortestLoop is how many reconciles in a row make a loop. It takes twice as many if they mostly wait
+	// for a worker, because many sound objects can keep each other waiting for long.
+	shortestLoop = 10
+	// A loop or a failure that has changed more than a status so often keeps the cluster busy by
+	// itself. It is not waiting for the cluster.
+	loopsWrites, failuresWrites = 30, 5
 	// mostShown limits the reconciles, and the objects, that a message describes.
 	mostShown = 5
 )
@@ -45,17 +49,14 @@ func (w *wait) judge(ctx context.Context) error {
 	if slow := w.slow(); len(slow) > 0 {
 		return w.fail(describe(slow, describeSlow)...)
 	}
-	stuck := w.filter(func(item operator.Item) bool {
-		return failing(item) && item.Failure.Count > 1 && w.lasted(item.Failure.Since, patience)
-	})
-	hot := w.filter(func(item operator.Item) bool { return looping(item) && w.lasted(item.Loop.Since, patience) })
+	stuck, hot := w.filter(w.stuck), w.filter(w.hot)
 	if len(stuck) == 0 && len(hot) == 0 {
 		return nil
 	}
 	if _, err := w.look(ctx); err != nil {
 		return err
 	}
-	if w.progressing() && !slices.ContainsFunc(hot, func(item operator.Item) bool { return item.Loop.Writing >= shortestBusyLoop }) {
+	if w.progressing() && !slices.ContainsFunc(slices.Concat(stuck, hot), keepsClusterBusy) {
 		return nil
 	}
 	return w.fail(append(describe(stuck, describeFailure), w.describeLoops(ctx, hot)...)...)
@@ -84,19 +85,40 @@ func (w *wait) filter(keep func(operator.Item) bool) (items []operator.Item) {
 
 // lasted reports whether something that began at a time has gone on for so long during the wait.
 func (w *wait) lasted(since time.Time, span time.Duration) bool {
-	return time.Since(latest(since, w.began)) > span
+	return time.Since(track.Latest(since, w.began)) > span
+}
+
+// stuck goes by the last failure, since the reconcile after that may be slow, and succeed.
+func (w *wait) stuck(item operator.Item) bool {
+	f := item.Failure
+	return failing(item) && f.Count > 1 && !f.LostRace() && f.At.Sub(track.Latest(f.Since, w.began)) > patience
+}
+
+func (w *wait) hot(item operator.Item) bool {
+	return looping(item) && item.Began.Sub(track.Latest(item.Loop.Since, w.began)) > patience
 }
 
 func looping(item operator.Item) bool {
-	return item.Loop.Runs >= shortestLoop && (item.Reconciling() || time.Since(item.Loop.Last) < operator.LoopGap)
+	loop, fewest := item.Loop, shortestLoop
+	if loop.Queued > loop.Last.Sub(loop.Since)/2 {
+		fewest *= 2
+	}
+	return loop.Runs >= fewest && (item.Queue.Prompted || item.Reconciling() || time.Since(loop.Last) < operator.LoopGap)
+}
+
+func keepsClusterBusy(item operator.Item) bool {
+	return item.Loop.Writing >= loopsWrites || item.Failure != nil && item.Failure.Writing >= failuresWrites
 }
 
 // progressing reports whether the cluster, or a sound part of the operator, has been at work lately.
+// That part may only be reacting to the unsound one, so it does not count for ever.
 func (w *wait) progressing() bool {
-	return time.Since(w.worked) < stillTime || slices.ContainsFunc(w.items, func(item operator.Item) bool {
-		active := item.Queue.Running && item.Queue.Prompted || time.Since(latest(item.Prompted, item.Changed)) < stillTime
-		return active && item.Failure == nil && item.Loop.Runs < shortestLoop && !beating(item)
-	})
+	atWork := func(item operator.Item) bool {
+		slow := item.Queue.Prompted && item.Reconciling() && time.Since(item.Began) > operator.LoopGap
+		beat := item.Changed.Equal(item.TimedChange) && item.Fired.Delay >= operator.SlowTimer
+		return item.Failure == nil && !looping(item) && (slow || !beat && time.Since(item.Changed) < stillTime)
+	}
+	return time.Since(w.worked) < stillTime || time.Since(w.began) < slowestReconcile && slices.ContainsFunc(w.items, atWork)
 }
 
 func (w *wait) panics() []string {

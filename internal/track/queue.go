@@ -42,17 +42,21 @@ type Queue[K comparable] struct {
 
 type entry struct {
 	// queued is set from before the key is pushed until after a worker has got it.
-	queued  *cause
-	running *cause
+	queued  *Cause
+	running *Cause
 
 	timer         *Timer
 	timerPriority *int
 	cancel        func() bool
 }
 
-// A cause is why a key was added: by a timer, by an event, or by both.
-type cause struct {
-	timer    *Timer
+// A Cause is why a key was queued: by a timer, by an event, or by both.
+type Cause struct {
+	// Timer is nil if only events queued the key.
+	Timer *Timer
+	// At is when it was queued.
+	At time.Time
+
 	event    bool
 	priority int
 }
@@ -96,7 +100,7 @@ func (q *Queue[K]) Add(key K, priority *int) {
 func (e *entry) enqueue(priority *int) (push bool) {
 	wanted := ptr.Deref(priority, 0)
 	if e.queued == nil {
-		e.queued = &cause{priority: wanted}
+		e.queued = &Cause{At: time.Now(), priority: wanted}
 		return true
 	}
 	push = wanted > e.queued.priority
@@ -133,23 +137,22 @@ func (q *Queue[K]) Fire(key K, timer *Timer) {
 		}
 		e.clearTimer()
 		push := e.enqueue(e.timerPriority)
-		e.queued.timer = timer
+		e.queued.Timer = timer
 		return push, e.timerPriority
 	})
 }
 
-// Begin notes that a worker has got a key from the work queue. It returns the timer that queued the
-// key, or nil if only events did.
-func (q *Queue[K]) Begin(key K) (fired *Timer) {
+// Begin notes that a worker has got a key from the work queue.
+func (q *Queue[K]) Begin(key K) (cause Cause) {
 	q.update(key, func(e *entry) (bool, *int) {
 		e.running, e.queued = e.queued, nil
 		if e.running == nil {
-			e.running = &cause{event: true}
+			e.running = &Cause{At: time.Now(), event: true}
 		}
-		fired = e.running.timer
+		cause = *e.running
 		return false, nil
 	})
-	return fired
+	return cause
 }
 
 // End notes that the worker is done with a key. Call it before the work queue's Done, which may
@@ -183,4 +186,12 @@ func (q *Queue[K]) Stop() {
 			e.clearTimer()
 		}
 	}
+}
+
+// Latest returns the later of two times.
+func Latest(a, b time.Time) time.Time {
+	if a.After(b) {
+		return a
+	}
+	return b
 }

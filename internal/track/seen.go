@@ -7,6 +7,8 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/types"
+
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 // Versions holds the resource version of each object of one kind.
@@ -37,6 +39,7 @@ func nameOf(object metav1.Object) types.NamespacedName {
 type Seen struct {
 	mu       sync.Mutex
 	versions Versions
+	newest   uint64
 }
 
 // Note notes that the handler has returned from an object's event.
@@ -46,11 +49,19 @@ func (s *Seen) Note(object metav1.Object, gone bool) {
 	if s.versions == nil {
 		s.versions = Versions{}
 	}
+	s.newest = max(s.newest, kube.VersionOf(object.GetResourceVersion()))
 	if gone {
 		delete(s.versions, nameOf(object))
 	} else {
 		s.versions[nameOf(object)] = object.GetResourceVersion()
 	}
+}
+
+// Newest returns the highest resource version that the handler has seen.
+func (s *Seen) Newest() uint64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.newest
 }
 
 // Missed returns the objects that the handler has not seen as they are listed, or not seen go.

@@ -31,9 +31,11 @@ import (
 //   - Leases, and Events that Kubernetes' controllers repeat;
 //   - Kubernetes' long timers, such as a quota's recount or a toleration's end.
 //
-// Settle fails the test at once if a reconcile has panicked, and within ten seconds if one keeps failing,
-// if the operator is in a hot loop, or if RBAC refuses it. It waits 30 seconds for one reconcile, and
-// two minutes in all. It also fails if it cannot know: if a controller cannot be watched, if kcmenv has
+// Settle fails the test at once if a reconcile has panicked, and after about five seconds if one keeps
+// failing, if the operator is in a hot loop, or if RBAC refuses it. That takes longer if the reconciles are
+// slow, or while the cluster is making progress. It waits 30 seconds for one reconcile, and two minutes in all.
+//
+// It also fails if it cannot know: if a controller cannot be watched, if kcmenv has
 // no audit log of the cluster, or if there is no manager but something else watches through env.Config.
 func Settle(t T, env *kcmenv.Environment) {
 	t.Helper()
@@ -53,22 +55,7 @@ func Requeue(t T, env *kcmenv.Environment) {
 // test's or the suite's, it restarts for every test that it serves.
 func Restart(t T, env *kcmenv.Environment) {
 	t.Helper()
-	c := running(t, env, "Restart")
-	if c == nil {
-		return
-	}
-	managers := c.Operator().Managers(testOf(t))
-	if len(managers) == 0 {
-		t.Fatalf("kcmtest.Restart: no manager serves this test; run the operator with kcmtest.Manager")
-		return
-	}
-	for _, manager := range managers {
-		if err := manager.Restart(); err != nil {
-			t.Fatalf("kcmtest.Restart: %v", err)
-			return
-		}
-	}
-	await(t, env, "Restart", settle.Subject.Settle)
+	await(t, env, "Restart", settle.Subject.Restart)
 }
 
 func await(t T, env *kcmenv.Environment, caller string, wait func(settle.Subject, context.Context) error) {

@@ -10,17 +10,15 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	"k8s.io/client-go/tools/record"
-	"k8s.io/client-go/util/workqueue"
 	"k8s.io/utils/ptr"
-	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-	"sigs.k8s.io/controller-runtime/pkg/controller"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
-	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
 // withEachQueue runs a test with client-go's queue, and with controller-runtime's priority queue.
@@ -34,9 +32,6 @@ func withEachQueue(t *testing.T, test func(*fixture)) {
 		})
 	}
 }
-
-// ignoreUpdates leaves only timers to run a reconciler again.
-func ignoreUpdates(b *builder.Builder) { b.WithEventFilter(predicate.GenerationChangedPredicate{}) }
 
 func TestSettleWaitsForASlowHandlerAndASlowReconcile(t *testing.T) {
 	withEachQueue(t, func(f *fixture) {
@@ -80,74 +75,6 @@ func TestSettleWaitsForEventsAndForCachesThatOnlyServeReads(t *testing.T) {
 	kit.Must(t, mgr.GetClient().Get(t.Context(), client.ObjectKeyFromObject(f.child()), f.child()))
 }
 
-func TestShortStepsAreFollowedToTheirEnd(t *testing.T) {
-	for name, step := range map[string]struct {
-		result ctrl.Result
-		count  int
-	}{
-		"of 100 ms":    {ctrl.Result{RequeueAfter: 100 * time.Millisecond}, 15},
-		"of a second":  {ctrl.Result{RequeueAfter: time.Second}, 3},
-		"of a backoff": {ctrl.Result{Requeue: true}, 14}, //nolint:staticcheck // Operators still use it.
-	} {
-		t.Run(name, func(t *testing.T) {
-			f := newFixture(t)
-			f.build = ignoreUpdates
-			f.start(func(p pass) (ctrl.Result, error) {
-				if int(p.n) > step.count {
-					return ctrl.Result{}, p.set("done", 1)
-				}
-				return step.result, p.set("step", int(p.n))
-			})
-			f.settle()
-			f.wantData("done", "1")
-		})
-	}
-}
-
-func TestAPollIsSettledOnceItHasSeenTheWorld(t *testing.T) {
-	for _, period := range []time.Duration{20 * time.Millisecond, time.Second} {
-		t.Run(period.String(), func(t *testing.T) {
-			f := newFixture(t)
-			var outside atomic.Int32
-			f.start(func(p pass) (ctrl.Result, error) {
-				return ctrl.Result{RequeueAfter: period}, p.set("outside", int(outside.Load()))
-			})
-			f.settle()
-			outside.Store(7)
-			f.settle()
-			f.wantData("outside", "7")
-		})
-	}
-}
-
-func TestAHeartbeatIsSettled(t *testing.T) {
-	f := newFixture(t)
-	f.build = ignoreUpdates
-	f.start(func(p pass) (ctrl.Result, error) {
-		return ctrl.Result{RequeueAfter: time.Second}, p.set("beat", int(p.n))
-	})
-	f.settle()
-	before := f.runs.Load()
-	f.settle()
-	if beats := f.runs.Load() - before; before < 4 || beats > 3 {
-		t.Errorf("the first Settle waited for %d beats, and the second for %d", before, beats)
-	}
-}
-
-func TestRequeueFiresALongTimerOnce(t *testing.T) {
-	withEachQueue(t, func(f *fixture) {
-		f.start(func(pass) (ctrl.Result, error) { return ctrl.Result{RequeueAfter: time.Hour}, nil })
-		// The first reconcile has not run yet, and so has set no timer.
-		kcmtest.Requeue(f.user, f.env)
-		f.wantRuns(2)
-		f.settle()
-		f.wantRuns(2)
-		kcmtest.Requeue(f.user, f.env)
-		f.wantPassing()
-		f.wantRuns(3)
-	})
-}
-
 func TestErrorsThatARetryCuresFailNothing(t *testing.T) {
 	withEachQueue(t, func(f *fixture) {
 		f.start(once(func(p pass) error {
@@ -159,26 +86,6 @@ func TestErrorsThatARetryCuresFailNothing(t *testing.T) {
 		f.settle()
 		f.WantPresent(f.child())
 	})
-}
-
-func TestALongBackOffIsCutShort(t *testing.T) {
-	f := newFixture(t)
-	f.build = func(b *builder.Builder) {
-		b.WithOptions(controller.Options{
-			RateLimiter: workqueue.NewTypedItemExponentialFailureRateLimiter[reconcile.Request](time.Hour, time.Hour),
-			NewQueue: func(_ string, limiter workqueue.TypedRateLimiter[reconcile.Request]) workqueue.TypedRateLimitingInterface[reconcile.Request] {
-				return workqueue.NewTypedRateLimitingQueue(limiter)
-			},
-		})
-	}
-	f.start(once(func(p pass) error {
-		if p.n < 4 {
-			return errors.New("not yet")
-		}
-		return p.addChild()
-	}))
-	f.settle()
-	f.WantPresent(f.child())
 }
 
 func TestAStableStateThatIsNotReadyIsSettled(t *testing.T) {
@@ -211,4 +118,42 @@ func TestWithNoManagerItSettlesTheCluster(t *testing.T) {
 	f.wantUnsettled("something is watching secrets", "kcmtest.Manager")
 	stop()
 	f.settle()
+}
+
+func TestASlowReconcileAfterQuickOnesIsNeitherALoopNorAFailure(t *testing.T) {
+	f := newFixture(t)
+	f.start(once(func(p pass) error {
+		switch {
+		case p.n < 12:
+			return p.set("step", int(p.n))
+		case p.n < 14:
+			return errors.New("not yet")
+		case p.n == 14:
+			time.Sleep(6 * time.Second)
+		}
+		return p.set("done", 1)
+	}))
+	f.settle()
+	f.wantData("done", "1")
+}
+
+func TestSettleWaitsForTheEventsOfAnObjectThatHasComeAndGone(t *testing.T) {
+	f := newFixture(t)
+	var handled atomic.Int32
+	f.build = func(b *builder.Builder) {
+		b.Watches(&corev1.Secret{}, handler.EnqueueRequestsFromMapFunc(func(_ context.Context, o client.Object) []reconcile.Request {
+			if o.GetNamespace() == f.ns {
+				time.Sleep(time.Second)
+				handled.Add(1)
+			}
+			return nil
+		}))
+	}
+	f.run(once(pass.addChild))
+	f.settle()
+	f.Remove(f.Add(f.child()))
+	f.settle()
+	if got := handled.Load(); got != 2 {
+		t.Errorf("the handler has had %d events, want 2", got)
+	}
 }

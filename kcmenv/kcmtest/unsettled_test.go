@@ -35,7 +35,7 @@ func counting(p pass) error {
 	return p.set("count", p.number("count")+1)
 }
 
-// Each of these takes six seconds, so they run side by side, as one test's neighbours would.
+// Each of these takes five seconds, so they run side by side, as one test's neighbours would.
 func TestAnOperatorThatDoesNotSettleIsNamedAndHoldsUpNoOtherTest(t *testing.T) {
 	t.Parallel()
 	env, c := useBasic(t)
@@ -117,6 +117,19 @@ func TestAPanicFailsSettleEvenIfARetryCuresIt(t *testing.T) {
 	told := f.wantUnsettled(`controller "c0" has panicked once while reconciling ConfigMap `+f.ns+"/it", "nil pointer", "kcmtest_test.dereference (", "unsettled_test.go:")
 	wantNone(t, told, "runtime.gopanic", "controller-runtime", "internal/operator")
 	f.settle()
+}
+
+func TestRestartDoesNotHideAPanic(t *testing.T) {
+	f := newFixture(t)
+	f.start(once(func(p pass) error {
+		if p.n == 1 {
+			panic("before the restart")
+		}
+		return nil
+	}))
+	f.awaitRuns(2)
+	kcmtest.Restart(f.user, f.env)
+	f.wantFailure("panic: before the restart")
 }
 
 func blockUntil(release <-chan struct{}) { <-release }
