@@ -8,6 +8,7 @@ import (
 	"maps"
 	"net/http"
 	"slices"
+	"strings"
 	"time"
 
 	"k8s.io/client-go/rest"
@@ -116,14 +117,19 @@ func (m *Manager) noteDenied(key deniedRequest, denials []rbac.Denial, body []by
 	m.operator.locked(func() { m.denied[key] = &denied{denials: denials, message: message} })
 }
 
-// TakeDenials returns what RBAC refuses the managers within a scope, unless a test expects that. It
-// returns a denial again only if the request has been repeated.
+// TakeDenials returns what RBAC refuses the managers within a scope, unless a test expects that, or
+// expects the error that a reconcile makes of it. It returns a denial again only if the request has
+// been repeated.
 func (o *Operator) TakeDenials(managers []*Manager, covers scope.Func) (denials []rbac.Denial) {
 	for _, m := range managers {
 		var all map[deniedRequest]*denied
 		o.locked(func() { all = maps.Clone(m.denied) })
 		for key, d := range all {
-			if home := scope.Home(key.ref.Namespace, key.ref.Name); covers(home) && !o.Excuse(home, d.message) {
+			home := scope.Home(key.ref.Namespace, key.ref.Name)
+			wraps := func(i Item) bool {
+				return i.Failure != nil && strings.Contains(i.Failure.Err.Error(), d.message) && i.Expected(i.Failure)
+			}
+			if covers(home) && !o.Excuse(home, d.message) && !slices.ContainsFunc(o.Items(managers, covers), wraps) {
 				denials = append(denials, d.denials...)
 				o.locked(func() { delete(m.denied, key) })
 			}

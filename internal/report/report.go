@@ -16,7 +16,7 @@ import (
 const (
 	// maxLines is the length after which each further section shows only its title and
 	// first entry. This keeps a report within about 40 lines.
-	maxLines        = 26
+	maxLines        = 25
 	linesPerSection = 7
 )
 

@@ -3,6 +3,7 @@ package kcmtest_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -55,6 +56,14 @@ func TestAnExpectedErrorMustHappenInItsOwnTest(t *testing.T) {
 
 	f.user.end()
 	f.wantFailure(`no reconcile failed with an error that contains "elsewhere"`)
+}
+
+func TestADenialIsExpectedAlongWithTheErrorThatWrapsIt(t *testing.T) {
+	f := newFixture(t)
+	f.config = f.account("list, watch")
+	kcmtest.ExpectError(f.user, f.env, "make the child")
+	f.start(once(func(p pass) error { return fmt.Errorf("make the child: %w", p.addChild()) }))
+	f.settle()
 }
 
 func TestRefuse(t *testing.T) {
