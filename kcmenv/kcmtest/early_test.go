@@ -56,6 +56,7 @@ func TestSettleIsNeverEarly(t *testing.T) {
 					free = []string{kcmtest.Namespace(t, env)}
 					namespaces = append(namespaces, free...)
 				}
+				g.makeRoom(free)
 				g.namespace = pick(g, free...)
 				moves := g.play()
 				began := time.Now()
@@ -162,6 +163,7 @@ type game struct {
 	nodes     bool
 	namespace string
 	names     int
+	tooBig    []*corev1.Pod
 }
 
 func pick[T any](g *game, choices ...T) T { return choices[g.random.IntN(len(choices))] }
@@ -290,8 +292,21 @@ func (g *game) crowdOut() string {
 	kit.Mount(&pod.Spec, "data", corev1.VolumeSource{PersistentVolumeClaim: &corev1.PersistentVolumeClaimVolumeSource{ClaimName: claim.Name}})
 	if pick(g, true, false, false) {
 		pod.Spec.Containers[0].Resources.Requests = corev1.ResourceList{corev1.ResourceCPU: resource.MustParse("1G")}
+		g.tooBig = append(g.tooBig, pod)
 	}
 	g.c.Add(pod)
 	g.c.Add(claim)
 	return "create " + pod.Name + " before its claim"
+}
+
+// makeRoom deletes the pods that are too big from some namespaces. Settle would otherwise wait out the
+// scheduler's back-off in most later rounds, which would hide any other mistake.
+func (g *game) makeRoom(namespaces []string) {
+	g.tooBig = slices.DeleteFunc(g.tooBig, func(pod *corev1.Pod) bool {
+		if !slices.Contains(namespaces, pod.Namespace) {
+			return false
+		}
+		g.c.Remove(pod)
+		return true
+	})
 }
