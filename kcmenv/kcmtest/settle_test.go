@@ -18,6 +18,8 @@ import (
 
 	"sigs.k8s.io/controller-runtime/pkg/handler"
 
+	"k8s.io/client-go/rest"
+
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
@@ -55,9 +57,12 @@ func TestSettleWaitsForASlowHandlerAndASlowReconcile(t *testing.T) {
 
 func TestSettleWaitsForEventsAndForCachesThatOnlyServeReads(t *testing.T) {
 	f := newFixture(t)
+	// The recorder then pauses between its requests.
+	f.config = rest.CopyConfig(f.env.Config)
+	f.config.QPS, f.config.Burst = 10, 1
 	var events record.EventRecorder
 	mgr := f.run(once(func(p pass) error {
-		for range 20 {
+		for range 8 {
 			events.Eventf(p.cm, corev1.EventTypeNormal, "Seen", "in reconcile %d", p.n)
 		}
 		return nil
@@ -69,8 +74,8 @@ func TestSettleWaitsForEventsAndForCachesThatOnlyServeReads(t *testing.T) {
 	f.settle()
 	var written corev1.EventList
 	kit.Must(t, f.List(t.Context(), &written, client.InNamespace(f.ns)))
-	if len(written.Items) != 1 || written.Items[0].Count != 20 {
-		t.Errorf("got the Events %v, want one with a count of 20", written.Items)
+	if len(written.Items) != 1 || written.Items[0].Count != 8 {
+		t.Errorf("got the Events %v, want one with a count of 8", written.Items)
 	}
 	kit.Must(t, mgr.GetClient().Get(t.Context(), client.ObjectKeyFromObject(f.child()), f.child()))
 }
