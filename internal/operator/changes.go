@@ -11,6 +11,8 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
+	"k8s.io/utils/ptr"
+
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/faults"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -31,7 +33,7 @@ type Trail struct {
 	Object kube.Object
 	// Count is how many changes there have been without a rest.
 	Count    int
-	Versions []Version
+	Versions []*Version
 }
 
 // A Version is one state of an object.
@@ -56,15 +58,15 @@ func (o *Operator) version(object kube.Object, resourceVersion string) *Version 
 		t = &Trail{Object: object}
 		o.trails[audit.RefOf(object)] = t
 	}
-	if i := slices.IndexFunc(t.Versions, func(v Version) bool { return v.ResourceVersion == resourceVersion }); i >= 0 {
-		return &t.Versions[i]
+	if i := slices.IndexFunc(t.Versions, func(v *Version) bool { return v.ResourceVersion == resourceVersion }); i >= 0 {
+		return t.Versions[i]
 	}
 	if t.Count > 0 && now.Sub(t.last()) > trailGap {
 		t.Count = 0
 	}
 	t.Count++
-	t.Versions = append(t.Versions[max(0, len(t.Versions)-keptVersions):], Version{ResourceVersion: resourceVersion, at: now})
-	return &t.Versions[len(t.Versions)-1]
+	t.Versions = append(t.Versions[max(0, len(t.Versions)-keptVersions):], &Version{ResourceVersion: resourceVersion, at: now})
+	return t.Versions[len(t.Versions)-1]
 }
 
 // noteSeen notes a change that an informer has seen.
@@ -157,7 +159,7 @@ func (*Operator) Break(error) {}
 
 // Churning returns the objects within a scope that keep changing, and have done so since a time. The
 // busiest comes first.
-func (o *Operator) Churning(covers scope.Func, since time.Time) (trails []Trail) {
+func (o *Operator) Churning(ctx context.Context, covers scope.Func, since time.Time) (trails []Trail) {
 	const fewestChanges = 4
 	o.locked(func() {
 		for _, t := range o.trails {
@@ -166,6 +168,39 @@ func (o *Operator) Churning(covers scope.Func, since time.Time) (trails []Trail)
 			}
 		}
 	})
+	// An informer may see a version before its writer has the response.
+	o.awaitWrites(ctx)
+	o.locked(func() {
+		for _, t := range trails {
+			for i, version := range t.Versions {
+				t.Versions[i] = ptr.To(*version)
+			}
+		}
+	})
 	slices.SortFunc(trails, func(a, b Trail) int { return cmp.Compare(b.Count, a.Count) })
 	return slices.DeleteFunc(trails, func(t Trail) bool { return !covers(scope.Home(t.Object.Namespace, t.Object.Name)) })
+}
+
+// awaitWrites gives the writes that have begun a moment to be noted.
+func (o *Operator) awaitWrites(ctx context.Context) {
+	ctx, cancel := context.WithTimeout(ctx, time.Second)
+	defer cancel()
+	var begun []chan struct{}
+	o.locked(func() { begun = slices.Collect(maps.Keys(o.writing)) })
+	for _, noted := range begun {
+		select {
+		case <-noted:
+		case <-ctx.Done():
+		}
+	}
+}
+
+// beginWrite makes awaitWrites wait until end is called.
+func (o *Operator) beginWrite() (end func()) {
+	noted := make(chan struct{})
+	o.locked(func() { o.writing[noted] = true })
+	return func() {
+		o.locked(func() { delete(o.writing, noted) })
+		close(noted)
+	}
 }

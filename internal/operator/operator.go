@@ -35,6 +35,7 @@ type Operator struct {
 	strangers        map[*stranger]bool
 	trails           map[audit.Ref]*Trail
 	trailsTidied     time.Time
+	writing          map[chan struct{}]bool
 	// childChanged holds the children of all records, and when each was last changed.
 	childChanged map[audit.Ref]time.Time
 	// flushed is when Aftermath last found nothing.
@@ -45,6 +46,7 @@ type Operator struct {
 func New(log *audit.Log, denials *rbac.Denials, namespaces *scope.Namespaces) *Operator {
 	o := &Operator{
 		log: log, denials: denials, namespaces: namespaces,
+		writing:   map[chan struct{}]bool{},
 		strangers: map[*stranger]bool{}, trails: map[audit.Ref]*Trail{}, childChanged: map[audit.Ref]time.Time{},
 	}
 	log.Subscribe(o)

@@ -45,6 +45,9 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 	if request.Verb == "watch" {
 		r = r.WithContext(context.WithValue(r.Context(), managedKey{}, true))
 	}
+	if request.Stores() {
+		defer m.operator.beginWrite()()
+	}
 	if request.Stores() && m.onTimer(r.Context()) {
 		r = audit.MarkTimed(r)
 	}

@@ -42,7 +42,7 @@ func (w *wait) describeLoops(ctx context.Context, hot []operator.Item) []string 
 	})
 	// What has changed only in the first half of the loop is not part of it.
 	age := time.Since(track.Latest(hot[0].Loop.Since, w.began))
-	trails := w.Operator.Churning(w.Covers, time.Now().Add(-age/2))
+	trails := w.Operator.Churning(ctx, w.Covers, time.Now().Add(-age/2))
 	for _, trail := range trails[:min(len(trails), mostShown)] {
 		if trail.Object.Name == "" {
 			lines = append(lines, fmt.Sprintf("controller %q has created %d objects of kind %s", trail.Versions[0].Controller, trail.Count, trail.Object.Kind.Name))
@@ -69,7 +69,7 @@ type event struct {
 func replay(ctx context.Context, client *kube.Client, trail operator.Trail) (events []event) {
 	ctx, cancel := context.WithTimeout(ctx, replayPatience)
 	defer cancel()
-	byAge := func(a, b operator.Version) int {
+	byAge := func(a, b *operator.Version) int {
 		return cmp.Compare(kube.VersionOf(a.ResourceVersion), kube.VersionOf(b.ResourceVersion))
 	}
 	first, last := slices.MinFunc(trail.Versions, byAge).ResourceVersion, slices.MaxFunc(trail.Versions, byAge).ResourceVersion

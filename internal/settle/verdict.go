@@ -59,6 +59,10 @@ func (w *wait) judge(ctx context.Context) error {
 	if w.progressing() && !slices.ContainsFunc(slices.Concat(stuck, hot), keepsClusterBusy) {
 		return nil
 	}
+	// Those that the hot ones fight with may have begun a moment later.
+	if len(hot) > 0 {
+		hot = w.filter(looping)
+	}
 	return w.fail(append(describe(stuck, describeFailure), w.describeLoops(ctx, hot)...)...)
 }
 
