@@ -3,14 +3,18 @@
 package kcmenv_test
 
 import (
+	"fmt"
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
 
 	"k8s.io/utils/ptr"
+
+	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
@@ -65,4 +69,29 @@ func BenchmarkAttach(b *testing.B) {
 		}
 	}
 	compare(b, suite(true), suite(false))
+}
+
+// BenchmarkFirstCascade times a cascade that begins as soon as Start has returned, with stand-ins and by import.
+// By import the controllers work by then, so the difference is how late they are under inject.
+func BenchmarkFirstCascade(b *testing.B) {
+	var printed kit.Buffer
+	inject := exec.Command(buildCommand(b), "inject", "--", "sh", "-c", `echo "$TEST_ASSET_ETCD"; exec sleep 86400`)
+	inject.Stdout = &printed
+	kit.Must(b, inject.Start())
+	defer func() { _, _ = inject.Process.Signal(syscall.SIGTERM), inject.Wait() }()
+	etcd := strings.TrimSpace(printed.AwaitLine(b, "etcd"))
+	b.Setenv("TEST_ASSET_ETCD", etcd)
+	b.Setenv("TEST_ASSET_KUBE_APISERVER", filepath.Join(filepath.Dir(etcd), "kube-apiserver"))
+	first := func(env startStopper) time.Duration {
+		c := kit.NewClient(b, mustStart(b, env))
+		defer func() { kit.Must(b, env.Stop()) }()
+		return timed(func() { c.Cascade("default") })
+	}
+	for _, crds := range []int{0, 1, 10} {
+		b.Run(fmt.Sprint(crds, "CRDs"), func(b *testing.B) {
+			compare(b,
+				func() time.Duration { return first(&envtest.Environment{CRDs: manyCRDs(crds)}) },
+				func() time.Duration { return first(&kcmenv.Environment{CRDs: manyCRDs(crds)}) })
+		})
+	}
 }

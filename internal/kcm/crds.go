@@ -165,12 +165,12 @@ func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) erro
 	group.SetLimit(parallelLists)
 	present, _ := c.snapshot()
 	for _, definition := range present {
-		warmed := c.markWarmed(definition)
 		kind, found := api.Find(definition.groupKind)
-		if !found || warmed && definition.webhook == "" {
+		if !found || c.isWarmed(definition) && definition.webhook == "" {
 			continue
 		}
 		group.Go(func() error {
+			defer c.markWarmed(ctx, definition)
 			if definition.webhook != "" {
 				return definition.stall(ctx, client, kind)
 			}
@@ -181,18 +181,23 @@ func (c *crds) warm(ctx context.Context, client *kube.Client, api kube.API) erro
 	return group.Wait()
 }
 
-// markWarmed marks a CRD as warmed, and reports whether it was marked already.
-func (c *crds) markWarmed(definition crd) bool {
+func (c *crds) isWarmed(definition crd) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.warmed[definition] || c.present[definition.name] != definition {
-		return true
+	return c.warmed[definition]
+}
+
+// markWarmed does nothing once ctx has ended, because the list may then not have been sent.
+func (c *crds) markWarmed(ctx context.Context, definition crd) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if ctx.Err() != nil || c.present[definition.name] != definition {
+		return
 	}
 	if c.warmed[definition] = true; len(c.warmed) > c.mostWarmed {
 		c.mostWarmed = len(c.warmed)
 		c.progress.note()
 	}
-	return false
 }
 
 func (c *crds) forget(handled removals) {

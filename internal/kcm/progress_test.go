@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
 func TestAStartTimesOutOnlyForLackOfProgress(t *testing.T) {
@@ -36,7 +37,7 @@ func TestCRDsThatComeAndGoAreNoProgress(t *testing.T) {
 	progresses := func(kind string) bool {
 		p.last.Store(nil)
 		known.observe(summarize(newCRD(kind)), false)
-		known.markWarmed(summarize(newCRD(kind)))
+		known.markWarmed(t.Context(), summarize(newCRD(kind)))
 		return p.last.Load() != nil
 	}
 	if !progresses("First") || !progresses("Second") {
@@ -44,5 +45,17 @@ func TestCRDsThatComeAndGoAreNoProgress(t *testing.T) {
 	}
 	if known.observe(summarize(newCRD("Second")), true); progresses("Third") {
 		t.Error("a CRD in another's place was progress")
+	}
+}
+
+func TestAnInterruptedStartLeavesAKindToBeWarmedByTheNext(t *testing.T) {
+	known, definition := newCRDs(&progress{}), summarize(newCRD("Widget"))
+	known.observe(definition, false)
+	interrupted, interrupt := context.WithCancel(t.Context())
+	interrupt()
+	kit.Must(t, known.warm(interrupted, nil, kube.API{}))
+	known.markWarmed(interrupted, definition)
+	if known.isWarmed(definition) {
+		t.Error("the kind counts as listed, so the collector would wait a second for its cache")
 	}
 }

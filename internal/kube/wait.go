@@ -15,6 +15,8 @@ const (
 	DefaultTimeout = 30 * time.Second
 
 	failurePatience = 5 * time.Second
+	// healthPause does not grow as Poll's pauses do, because a launcher's tests begin as soon as the server is healthy.
+	healthPause = 20 * time.Millisecond
 
 	firstPause   = 2 * time.Millisecond
 	longestPause = 250 * time.Millisecond
@@ -70,7 +72,11 @@ func Sleep(ctx context.Context, pause time.Duration) bool {
 // AwaitHealth waits until the API server is healthy, or ctx ends. A starting
 // kube-controller-manager would itself wait only ten seconds for that.
 func (c *Client) AwaitHealth(ctx context.Context) {
-	_ = Poll(ctx, func() (bool, error) { return c.Healthy(ctx), nil }) // The caller looks at ctx.
+	for !c.Healthy(ctx) {
+		if !Sleep(ctx, healthPause) {
+			return
+		}
+	}
 }
 
 // AwaitDefaultNamespace waits until a new API server can be used. Like envtest, it
