@@ -73,7 +73,9 @@ func (l *managerLifecycle) withCollector(do func(*cluster.Cluster) error) error 
 	if home == nil && alone == nil {
 		return backend.ErrNoManager
 	}
-	return do(cmp.Or(alone, home))
+	c := cmp.Or(alone, home)
+	c.BeforeUse()
+	return do(c)
 }
 
 func (l *managerLifecycle) stopAlone() error {

@@ -156,7 +156,7 @@ func TestOwnersThatAreMissingInDifferentWays(t *testing.T) {
 
 	collect("across", c.Reference(c.Add(kit.Custom("Widget", other, "elsewhere"))))
 	wantLogged(t, 1, ns+"/across", "garbage collector: deleted", "is in another namespace, "+other)
-	wantLogged(t, 1, ns+"/across", "put both objects in one namespace")
+	wantLogged(t, 1, ns+"/across", `"cure"="put both objects in one namespace`)
 	wantLogged(t, 0, ns+"/across", "exist")
 }
 
@@ -212,14 +212,12 @@ func TestASuccessorOfTheSameName(t *testing.T) {
 	wantLogged(t, 0, ns+"/of-the-successor", `"cure"`)
 	wantLogged(t, 1, ns+"/of-the-successor", "NotFound", `"if unexpected"="a successor of the same name`)
 
-	// An operator that puts back what a test has deleted is not at fault for the pods of the old one.
+	// Nor is one that reuses a name at once, but never looks at the old child.
 	web := c.Add(kit.ConfigMap(ns, "self-healing"))
-	pod := kit.BoundPod(ns, "")
-	pod.GenerateName, pod.Spec.NodeName = "of-the-self-healing-", ""
-	c.Add(pod, web)
+	child = c.Add(kit.ConfigMap(ns, "of-the-self-healing"), web)
 	kit.Must(t, env.ControllerManager.PauseGC())
 	c.Remove(web)
 	c.Add(kit.ConfigMap(ns, "self-healing"))
-	kit.Must(t, errors.Join(env.ControllerManager.ResumeGC(t.Context()), env.WaitForDeletion(t.Context(), pod)))
-	wantLogged(t, 1, pod.Name)
+	kit.Must(t, errors.Join(env.ControllerManager.ResumeGC(t.Context()), env.WaitForDeletion(t.Context(), child)))
+	wantLogged(t, 1, ns+"/of-the-self-healing")
 }

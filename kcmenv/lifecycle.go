@@ -105,6 +105,7 @@ func (e *Environment) stop(uninstallCRDs bool) error {
 	if l.locked(func() { c, l.cluster = l.cluster, nil }); c == nil {
 		return nil
 	}
+	c.BeforeUse()
 	defer manager.enterStop()()
 	manager.locked(func() { manager.home = nil })
 	l.plane.SetCleanUp(uninstallCRDs)
@@ -141,6 +142,7 @@ func (e *Environment) running() (c *cluster.Cluster, _ error) {
 	if l.locked(func() { c = l.cluster }); c == nil {
 		return nil, errors.New("the environment is not running; call Start first")
 	}
+	c.BeforeUse()
 	return c, nil
 }
 

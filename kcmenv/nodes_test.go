@@ -92,6 +92,15 @@ func TestALostNode(t *testing.T) {
 	annotate(c, lost, "kcmenv/node-state", "Ready")
 	kit.Must(t, errors.Join(env.WaitForDeletion(t.Context(), pod), env.WaitForReady(t.Context(), db, lost)))
 
+	// An eviction has its own reason, and not its owner's.
+	pod = &c.PodsOf(db)[0]
+	c.Merge(node(pod.Spec.NodeName), `{"spec":{"taints":[{"key":"a","effect":"NoExecute"}]}}`)
+	c.AwaitGone(pod)
+	c.Merge(node(pod.Spec.NodeName), `{"spec":{"taints":null}}`)
+	dir := t.TempDir()
+	kit.Must(t, env.ExportLogs(dir))
+	kit.WantText(t, kit.ReadFile(t, filepath.Join(dir, "actions.log")), "pods default/db-0: deleted: Taint manager: deleting due to NoExecute taint")
+
 	t.Run("its pods go with their test's namespace", func(t *testing.T) {
 		pod := kit.Pod(kcmtest.Namespace(t, env), "web")
 		pod.Spec.NodeName = lost.Name
@@ -133,7 +142,7 @@ func TestATestsOwnNodes(t *testing.T) {
 	kit.Eventually(t, func() error { return c.Create(t.Context(), urgent) })
 	kit.Must(t, env.WaitForReady(t.Context(), urgent))
 	c.WantGone(first)
-	logged.AwaitLine(t, "default/first", "a pod of higher priority needs its place")
+	logged.AwaitLine(t, "default/first", "preempting to accommodate a higher priority pod")
 
 	annotate(c, small, "kcmenv/node-state", "Down")
 	c.AwaitWarning(small, "InvalidAnnotation", `"Down" is not a node state`)

@@ -1,14 +1,18 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime"
+	"slices"
 
 	"github.com/spf13/cobra"
 
+	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/standin"
 )
 
@@ -18,13 +22,13 @@ const nothingLaunched = `kcmenv: the command launched no API server through kcme
   - the suite sets the API server's Path, or the command sets TEST_ASSET_KUBE_APISERVER;
     point it at the folder that "kcmenv use --inject" prints
   - the suite uses an existing cluster, runs in a container, or is not passed the TEST_ASSET_ variables
-  - the suite has its controllers already, because it imports kcmenv or the command runs kcmenv again;
+  - the suite has its controllers already, because it imports kcmenv or the command is "kcmenv run";
     the flags of this inject do not reach those, but the KCM_ variables do
 `
 
 var errNoStandIns = errors.New("stand-ins need Unix signals and links, which Windows lacks; import the library, or use WSL")
 
-func injectCommand() *cobra.Command {
+func injectCommand(variables config.Variables) *cobra.Command {
 	var options featureFlags
 	cmd := &cobra.Command{
 		Use:   "inject [flags] -- COMMAND...",
@@ -44,7 +48,7 @@ did. Standard streams, signals and the exit status pass through.`,
 			} else if err := options.check(); err != nil {
 				return err
 			}
-			return inject(cmd, options, args)
+			return inject(cmd, options, variables, args)
 		},
 	}
 	options.register(cmd)
@@ -53,23 +57,54 @@ did. Standard streams, signals and the exit status pass through.`,
 	return cmd
 }
 
-func inject(cmd *cobra.Command, options featureFlags, args []string) (err error) {
-	settings := standin.Settings{
-		Controllers: options.controllers, Version: options.version, Nodes: options.nodes,
-		FastNamespaceDeletion: options.fastNamespaces, FinishPodDeletion: options.finishPods,
+// injectSettings returns the flags, on top of those of any inject that this one runs under.
+func injectSettings(cmd *cobra.Command, options featureFlags, variables config.Variables) (standin.Settings, error) {
+	settings, err := standin.OuterSettings(variables)
+	if err != nil {
+		return settings, fmt.Errorf("read the flags of the outer inject: %w", err)
 	}
-	// Each package's tests run in its own folder.
+	given := cmd.Flags().Changed
+	settings.Controllers = append(settings.Controllers, options.controllers)
+	settings.Version = cmp.Or(options.version, settings.Version)
+	if given("nodes") {
+		settings.Nodes = options.nodes
+	}
+	if given("fast-namespace-deletion") {
+		settings.FastNamespaceDeletion = options.fastNamespaces
+	}
+	if given("finish-pod-deletion") {
+		settings.FinishPodDeletion = options.finishPods
+	}
 	if options.logsDir != "" {
-		if settings.Logs, err = filepath.Abs(options.logsDir); err != nil {
-			return err
-		}
+		// Each package's tests run in its own folder.
+		settings.Logs, err = filepath.Abs(options.logsDir)
+	}
+	return settings, err
+}
+
+// childVariables also points KUBEBUILDER_ASSETS at the stand-ins if it is not set, because envtest-js
+// would download binaries that it then does not use. A Go project's Makefile may choose its version with
+// "KUBEBUILDER_ASSETS ?=", so there it stays unset.
+func childVariables(session *standin.Session, variables config.Variables, program string) []string {
+	_, err := os.Stat("package.json")
+	choosesItself := err != nil && slices.Contains([]string{"make", "gmake"}, filepath.Base(program))
+	if choosesItself || variables.Getenv("KUBEBUILDER_ASSETS") != "" {
+		return session.Variables
+	}
+	return append(session.Variables, "KUBEBUILDER_ASSETS="+session.Folder)
+}
+
+func inject(cmd *cobra.Command, options featureFlags, variables config.Variables, args []string) error {
+	settings, err := injectSettings(cmd, options, variables)
+	if err != nil {
+		return err
 	}
 	stderr := shellWorded{cmd.ErrOrStderr()}
 	session, err := standin.NewSession(settings, stderr)
 	if err != nil {
 		return err
 	}
-	failure := runChild(cmd, args, session.Variables...)
+	failure := runChild(cmd, args, childVariables(session, variables, args[0])...)
 	err = session.End()
 	if !session.Launched() {
 		fmt.Fprint(stderr, nothingLaunched)

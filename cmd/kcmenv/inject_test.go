@@ -7,6 +7,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -70,12 +71,16 @@ func TestInject(t *testing.T) {
 		t.Errorf("exited with %d", status)
 	}
 	kit.WantText(t, c.stdout.String(), "one exited with 0", "two exited with 0")
-	first, second, _ := strings.Cut(c.stderr.String(), "in the clusters of two\n")
-	kit.WantText(t, first, "in the clusters of one\n", "default/invented: the garbage collector deleted it", "never existed", "Cure: create a real owner",
-		"Pod default/bound", "--finish-pod-deletion", "do not delete dependents by hand", "configmaps default/child: deleted: owner Widget owner")
-	kit.WantText(t, second, "CrashLoopBackOff", "kcmenv/pod-state=Ready", "FastNamespaceDeletion: namespaces swept")
+	for _, parts := range [][]string{
+		{"[one] configmaps default/invented: the garbage collector deleted it", "never existed"}, {"Cure: create a real owner"},
+		{"[one] Pod default/bound", "--finish-pod-deletion"},
+		{"[one] configmaps default/child: a request to delete it got NotFound", "owner Widget owner"}, {"do not delete dependents by hand"},
+		{"[two]", "CrashLoopBackOff", "kcmenv/pod-state=Ready"}, {"[two]", "FastNamespaceDeletion: namespaces swept"},
+	} {
+		c.stderr.AwaitLine(t, parts...)
+	}
 	wantNoGoNames(t, c.stderr.String())
-	if logs := kit.Entries(t, filepath.Join(dir, "logs")); len(logs) != 2 {
+	if logs, _ := filepath.Glob(filepath.Join(dir, "logs", "*", "actions.log")); len(logs) != 2 {
 		t.Errorf("exported %q, want the logs of two clusters", logs)
 	}
 	kit.Must(t, kit.Leftovers(t, tmp))
@@ -255,4 +260,54 @@ func TestLibraryUsesWhatIsBehindAStandIn(t *testing.T) {
 	kit.Must(t, stdin.Close())
 	c.succeeds()
 	kit.WantText(t, c.stderr.String(), "launched no API server", "imports kcmenv")
+}
+
+func TestAnInjectInsideAnotherWhoseLauncherStopsEverythingAtOnce(t *testing.T) {
+	t.Parallel()
+	tmp := t.TempDir()
+	c := injectScript(t, []string{"TMPDIR=" + tmp, "kcmenv=" + self(t)},
+		`$kcmenv inject --controllers +pv-protection --finish-pod-deletion=false -- sh -c '$launch nested; exit 1'`,
+		"--controllers", "+serviceaccount", "--fast-namespace-deletion", "--finish-pod-deletion").begin()
+	nested := c.awaitLauncher("nested")
+	kit.Eventually(t, func() error {
+		return kit.Unless(len(kit.Processes(t, tmp, "serviceaccount-controller", "persistentvolume-protection-controller")) > 0, "a list of controllers was dropped")
+	})
+	swept := nested.Add(kit.Namespace("swept"))
+	nested.Remove(swept)
+	nested.AwaitGone(swept)
+	nested.Remove(nested.Add(kit.BoundPod("default", "bound")))
+	nested.Add(kit.StatefulSet("default", "pg", 1))
+
+	for _, name := range []string{"etcd", "kube-apiserver"} {
+		for pid := range kit.Processes(t, tmp, "/stand-ins/"+name) {
+			kit.Must(t, syscall.Kill(pid, syscall.SIGTERM))
+		}
+		// The API server's stand-in is at its worst when etcd has gone first.
+		kit.Eventually(t, func() error {
+			return kit.Unless(len(kit.Processes(t, tmp, "/stand-ins/"+name)) == 0, "%s still runs", name)
+		})
+	}
+	nested.signal(syscall.SIGKILL)
+	c.status()
+	report := c.stderr.String()
+	kit.WantText(t, report, "Pod default/bound: bound to node", "FastNamespaceDeletion: namespaces swept", "StatefulSet default/pg: 0 of 1", "give kcmenv --nodes")
+	if strings.Count(report, "what happened") != 1 || strings.Contains(report, "cannot be listed") || strings.Contains(report, "launched no API server") {
+		t.Errorf("got:\n%s", report)
+	}
+}
+
+func TestInjectNamesItsStandInsAsTheAssetsUnlessSomethingElseDoes(t *testing.T) {
+	t.Parallel()
+	dir := t.TempDir()
+	kit.WriteFile(t, filepath.Join(dir, "Makefile"), "KUBEBUILDER_ASSETS ?= the-makefiles\nshow:\n\t@echo $(KUBEBUILDER_ASSETS)\n")
+	show := func(variable string, command ...string) string {
+		c := kcmenvCall(t, nil, append([]string{"inject", "--"}, command...)...)
+		c.Dir, c.Env = dir, append(slices.DeleteFunc(c.Env, func(v string) bool { return strings.HasPrefix(v, "KUBEBUILDER_ASSETS=") }), variable)
+		return c.succeeds()
+	}
+	kit.WantText(t, show("NONE=", "printenv", "KUBEBUILDER_ASSETS"), "/stand-ins")
+	kit.WantText(t, show("KUBEBUILDER_ASSETS=mine", "printenv", "KUBEBUILDER_ASSETS"), "mine")
+	kit.WantText(t, show("NONE=", "make"), "the-makefiles")
+	kit.WriteFile(t, filepath.Join(dir, "package.json"), "{}")
+	kit.WantText(t, show("NONE=", "make"), "/stand-ins")
 }

@@ -70,7 +70,7 @@ runs throwaway clusters for any command, and explains what is stuck.`,
 		SilenceUsage:  true,
 	}
 	root.AddCommand(useCommand(variables), listCommand(variables), cleanupCommand(variables), sideloadCommand(variables),
-		runCommand(variables), upCommand(), injectCommand(), whyCommand(), resetCommand(), controllersCommand(variables), versionCommand())
+		runCommand(variables), upCommand(), injectCommand(variables), whyCommand(), resetCommand(), controllersCommand(variables), versionCommand())
 	acceptStoreFlags(root)
 	root.SetFlagErrorFunc(func(cmd *cobra.Command, err error) error {
 		return fmt.Errorf("%w; see \"%s --help\"", err, cmd.CommandPath())

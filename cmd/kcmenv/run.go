@@ -69,7 +69,7 @@ func whatIsStuck(ctx context.Context, c clusters) (text string) {
 			continue
 		}
 		// A cluster that cannot be read has died, which its Stop reports.
-		found, _ := running.Reports().Survey(ctx, report.Scope{Unready: true, Brief: true})
+		found, _ := running.Reports().Survey(ctx, "", report.Short)
 		if sections := found.Format(report.Short); sections != "" {
 			text += fmt.Sprintf("kcmenv: how the command left cluster %s\n%s\n", name, sections)
 		}

@@ -41,7 +41,7 @@ inject". Any envtest suite that uses it gets the controllers.`,
 		} else if inject && c.fetcher.Platform != binaries.Native() {
 			return fmt.Errorf("--inject makes stand-ins from this program, which is for %s; leave out --os and --arch", binaries.Native())
 		}
-		if dir := variables.Getenv("KUBEBUILDER_ASSETS"); c.useEnv && dir != "" {
+		if dir := binaries.AssetsFolder(variables.Getenv); c.useEnv && dir != "" {
 			if version, platform, ok := binaries.Describe(dir); ok && inject {
 				return errors.New(`--inject works only on the store, and not with --use-env or ENVTEST_USE_ENV; "kcmenv inject" works with KUBEBUILDER_ASSETS`)
 			} else if ok {

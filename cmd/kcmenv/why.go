@@ -54,7 +54,7 @@ makes dry runs, but on a cluster that kcmenv did not start, only on a named obje
 }
 
 func survey(ctx context.Context, v visited, namespace string, out io.Writer) error {
-	found, err := v.Reports().Survey(ctx, report.Scope{Namespace: namespace, Unready: true})
+	found, err := v.Reports().Survey(ctx, namespace, report.Whole)
 	if err != nil {
 		return err
 	}

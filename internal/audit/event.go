@@ -2,8 +2,10 @@ package audit
 
 import (
 	"cmp"
+	"crypto/rand"
 	"encoding/json"
 	"net/http"
+	"slices"
 	"strings"
 	"time"
 
@@ -12,9 +14,8 @@ import (
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
-	"crypto/rand"
-
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // An Event holds the fields of an audit event that kcmenv reads. Importing the real
@@ -65,13 +66,27 @@ func (e *Event) Writes() bool { return e.Verb == "create" || e.Verb == "update" 
 // whether an update left the object as it was.
 func (e *Event) Changes() bool { return e.Succeeded() && !e.DryRun && (e.Writes() || e.Deletes()) }
 
-// timedPrefix begins the audit id of a request that has been given to MarkTimed.
-const timedPrefix = "timed-"
+// IDHeader has a request's audit id. A client may choose the id, which is how a request is marked.
+const IDHeader = "Audit-Id"
 
-// MarkTimed returns a copy of a request, whose events show that one of the operator's timers led to it.
-func MarkTimed(r *http.Request) *http.Request {
+// These begin the audit ids of marked requests.
+const (
+	operatorPrefix = "operator-"
+	timedPrefix    = operatorPrefix + "timed-"
+)
+
+// MarkOperators returns a copy of a request, whose events show that the operator made it.
+func MarkOperators(r *http.Request) *http.Request { return mark(r, operatorPrefix) }
+
+// MarkTimed is like MarkOperators, and also shows that one of the operator's timers led to the request.
+func MarkTimed(r *http.Request) *http.Request { return mark(r, timedPrefix) }
+
+func mark(r *http.Request, prefix string) *http.Request {
+	if r.Header.Get(IDHeader) != "" {
+		return r
+	}
 	r = r.Clone(r.Context())
-	r.Header.Set("Audit-Id", timedPrefix+rand.Text())
+	r.Header.Set(IDHeader, prefix+rand.Text())
 	return r
 }
 
@@ -114,6 +129,11 @@ func (e *Event) ByControlPlane() bool {
 	return e.ByController() || e.User.Username == kube.APIServerUser || e.User.Username == kube.OwnUser
 }
 
+// ByTest reports whether a test may have made the request. So may an operator that does not mark its requests.
+func (e *Event) ByTest() bool {
+	return !e.ByControlPlane() && !strings.HasPrefix(e.AuditID, operatorPrefix)
+}
+
 // A Ref is what a request is about. It has no name for a collection, or for a create with generateName.
 type Ref struct{ APIGroup, Resource, Subresource, Namespace, Name string }
 
@@ -138,9 +158,35 @@ func (r Ref) Chatter() bool {
 	return r.Is("events") || r.Is("events.events.k8s.io") || r.Is("leases.coordination.k8s.io")
 }
 
+// Whole returns r without its subresource.
+func (r Ref) Whole() Ref {
+	r.Subresource = ""
+	return r
+}
+
+// Collection returns the Ref of a list of r's kind in r's namespace.
+func (r Ref) Collection() Ref {
+	return Ref{APIGroup: r.APIGroup, Resource: r.Resource, Namespace: r.Namespace}
+}
+
+// Readers returns the Refs of the reads that return an object: by name, in its namespace, and in all namespaces.
+func (r Ref) Readers() []Ref {
+	return []Ref{r.Whole(), r.Collection(), {APIGroup: r.APIGroup, Resource: r.Resource}}
+}
+
 // Covers reports whether a request for r, which may be a collection, can touch an object.
-func (r Ref) Covers(object Ref) bool {
-	return r.GroupResource() == object.GroupResource() && r.Namespace == object.Namespace && (r.Name == "" || r.Name == object.Name)
+func (r Ref) Covers(object Ref) bool { return slices.Contains(object.Readers(), r.Whole()) }
+
+// String returns a name such as "configmaps shop/cart" or "jobs.batch in shop".
+func (r Ref) String() string {
+	switch {
+	case r.Name != "":
+		return r.GroupResource().String() + " " + kube.QualifiedName(r.Namespace, r.Name)
+	case r.Namespace != "":
+		return r.GroupResource().String() + " in " + printable.Name(r.Namespace)
+	default:
+		return r.GroupResource().String()
+	}
 }
 
 // A Body holds only the parts of a request or response body that explain a deletion,
@@ -151,7 +197,12 @@ type Body struct {
 	// Details is a field of a Status, and DryRun is a field of DeleteOptions.
 	Details struct{ UID types.UID }
 	DryRun  []string
+	// Status has a pod's conditions, one of which says why it was evicted.
+	Status struct{ Conditions []Condition }
 }
+
+// A Condition is the part of an object's condition that a Body holds.
+type Condition struct{ Type, Status, Message string }
 
 // Meta is the part of an object's metadata that a Body holds.
 type Meta struct {
@@ -160,9 +211,14 @@ type Meta struct {
 	DeletionTimestamp string
 	Finalizers        []string
 	OwnerReferences   []metav1.OwnerReference
+
+	DeletionGracePeriodSeconds int64
 }
 
-// decodeBody returns the zero value for a body that is absent or of another shape.
+// Holds reports whether something keeps the object from going once it is deleted.
+func (m Meta) Holds() bool { return len(m.Finalizers) > 0 || m.DeletionGracePeriodSeconds > 0 }
+
+// decodeBody leaves out the fields that are absent or of another shape.
 func decodeBody(raw json.RawMessage) Body {
 	var body Body
 	_ = json.Unmarshal(raw, &body)

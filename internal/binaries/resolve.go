@@ -212,7 +212,7 @@ func (f *Fetcher) locate(r Request, name string) (path, origin string) {
 		return path, origin
 	}
 	dir := legacyAssets
-	if named := f.getenv("KUBEBUILDER_ASSETS"); named != "" {
+	if named := AssetsFolder(f.getenv); named != "" {
 		dir, origin = named, "KUBEBUILDER_ASSETS"
 	} else if r.AssetsDirectory != "" {
 		dir, origin = r.AssetsDirectory, "BinaryAssetsDirectory"

@@ -16,6 +16,8 @@ const (
 	// real binary behind each of them. A path may be relative to the folder. An empty one means
 	// that the binary is found through the usual variables and the store.
 	standInList = ".kcmenv-stand-ins.json"
+	// InjectFolder is the name of the folder that "kcmenv inject" makes for its stand-ins.
+	InjectFolder = "stand-ins"
 	// maxLinks keeps a loop of links, or of stand-ins, from going on for ever.
 	maxLinks = 16
 )
@@ -66,6 +68,15 @@ func seeThrough(path string) string {
 		path = s.real
 	}
 	return path
+}
+
+// AssetsFolder returns KUBEBUILDER_ASSETS, or "" if it is only "kcmenv inject" that has set it.
+func AssetsFolder(getenv func(string) string) string {
+	dir := getenv("KUBEBUILDER_ASSETS")
+	if s, found := FindStandIn(filepath.Join(dir, APIServer)); found && filepath.Base(s.Dir) == InjectFolder {
+		return ""
+	}
+	return dir
 }
 
 // Locate returns the real binary behind a stand-in. If that is on the disk, Locate does not run it

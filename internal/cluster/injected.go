@@ -10,6 +10,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
+	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 // An injectedStart has the steps for an API server that kcmenv runs for a launcher.
@@ -30,13 +31,13 @@ func Prepare(ctx context.Context, cfg config.Config, server string) error {
 
 // Inject runs the kube-apiserver at the path server, with the arguments that a launcher
 // such as envtest gave to its stand-in, and runs the rest of a cluster beside it. It
-// returns when ctx ends or something fails. If ctx ends first, Inject calls lastLook before
-// it stops the cluster, so that the caller can inspect the final state.
+// returns when ctx ends or something fails. Meanwhile it calls attend, with a context that ends
+// then. The cluster keeps running until attend returns, so that it can inspect the final state.
 //
 // It cannot make the launcher wait, and the launcher proceeds as soon as the API server is healthy.
 // So it checks the binaries while the server starts, and has everything but the controllers
 // working before the server is healthy.
-func Inject(ctx context.Context, cfg config.Config, server string, args []string, lastLook func(*Cluster)) error {
+func Inject(ctx context.Context, cfg config.Config, server string, args []string, attend func(context.Context, *report.Builder)) error {
 	s := &injectedStart{localStart: localStart{start: newStart(cfg)}, binary: server, args: args}
 	if err := s.launch(ctx); err != nil {
 		return errors.Join(err, s.abandon())
@@ -59,14 +60,9 @@ func Inject(ctx context.Context, cfg config.Config, server string, args []string
 	}
 
 	c := s.cluster()
-	// The last look comes when the suite has stopped serving its webhooks. A dry run would then
-	// wrongly blame those webhooks.
+	// A dry run would reach the suite's webhooks, and wrongly blame them once it has stopped serving them.
 	c.reports.MayProbe = func(kube.Object) bool { return false }
-	err := s.runControllers(serving, func() {
-		if ctx.Err() != nil {
-			lastLook(c)
-		}
-	})
+	err := s.runControllers(serving, func(ctx context.Context) { attend(ctx, c.reports) })
 	return errors.Join(unlessInterrupted(err), c.Stop())
 }
 
@@ -102,22 +98,18 @@ func (s *injectedStart) awaitServing(ctx context.Context) (err error) {
 	return err
 }
 
-// runControllers starts the controllers, and returns when that fails or ctx ends.
-func (s *injectedStart) runControllers(ctx context.Context, lastLook func()) error {
+// runControllers starts the controllers, and calls attend with a context that also ends if that fails.
+func (s *injectedStart) runControllers(ctx context.Context, attend func(context.Context)) error {
 	// A short test may end while the controllers are still starting. They must keep running
-	// until lastLook returns, so their context does not end with ctx.
+	// until attend returns, so their context does not end with ctx.
 	starting, abandon := context.WithCancel(context.WithoutCancel(ctx))
-	group, failed := errgroup.WithContext(starting)
+	group, attending := errgroup.WithContext(ctx)
 	group.Go(func() error {
 		err := take(starting, s.controllers.Launch, s.nodes.AwaitStart, s.takeBaseline)
 		s.started.Store(err == nil)
 		return err
 	})
-	select {
-	case <-failed.Done():
-	case <-ctx.Done():
-		lastLook()
-	}
+	attend(attending)
 	abandon()
 	return group.Wait()
 }

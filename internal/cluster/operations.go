@@ -14,7 +14,10 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"net/http"
+
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/faults"
@@ -116,17 +119,26 @@ func (c *Cluster) Why(ctx context.Context, kind, namespace, name string) (string
 	if err != nil {
 		return "", err
 	}
-	return c.reports.Why(ctx, o), nil
+	return printable.Cap(c.reports.Why(ctx, o)), nil
 }
 
-// Observed returns a copy of a client's config, through which a NotFound is explained and a watch is noticed.
+// Observed returns a copy of a client's config, through which a NotFound is explained, and a watch and a test's failure are noticed.
 func (c *Cluster) Observed(config *rest.Config) *rest.Config {
-	return observed(config, c.reports.Record, c.reports.Operator)
+	return observed(config, c.reports.Record, c.reports.Operator, c.reports.Hooks)
 }
 
-func observed(config *rest.Config, record *deletions.Record, o *operator.Operator) *rest.Config {
-	return o.NoticingWatches(record.Explaining(config))
+func observed(config *rest.Config, record *deletions.Record, o *operator.Operator, hooks *caller.Hooks) *rest.Config {
+	return kube.Intercept(o.NoticingWatches(record.Explaining(config)), func(r *http.Request, next http.RoundTripper) (*http.Response, error) {
+		if !caller.IsOperator() {
+			hooks.Run()
+		}
+		return next.RoundTrip(r)
+	})
 }
+
+// BeforeUse must be called before a test does anything to the cluster other than through a config
+// from Observed. If the test has failed, its report is gathered first.
+func (c *Cluster) BeforeUse() { c.reports.Hooks.Run() }
 
 // Subject returns the part of the cluster that a test waits for to settle.
 func (c *Cluster) Subject(test scope.Test) settle.Subject {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/backend"
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
@@ -80,6 +81,7 @@ type start struct {
 
 	namespaces *scope.Namespaces
 	operator   *operator.Operator
+	hooks      caller.Hooks
 }
 
 func newStart(cfg config.Config) *start {
@@ -98,7 +100,7 @@ func (s *start) cluster() *Cluster {
 	}
 	return &Cluster{
 		Backend: chosen, config: s.config, logger: s.logger, admin: s.server.Admin, client: s.client, scheme: s.scheme,
-		reports:  &report.Builder{Cluster: explainer, Log: s.log, Guard: s.guard, Logger: s.logger, Namespaces: s.namespaces},
+		reports:  &report.Builder{Cluster: explainer, Log: s.log, Guard: s.guard, Logger: s.logger, Namespaces: s.namespaces, Hooks: &s.hooks},
 		cleanups: s.cleanups,
 	}
 }
@@ -145,12 +147,12 @@ func (s *start) awaitDefaultNamespace(ctx context.Context) error {
 // observe sets up the deletion log, the denials and the watch on the operator. Other observers must have subscribed already.
 func (s *start) observe(log *audit.Log, find deletions.OwnerFinder) {
 	s.log = log
-	s.record = deletions.NewRecord(log, s.logger, s.config.Listener)
+	s.record = deletions.NewRecord(log, s.logger)
 	s.denials = rbac.NewDenials(log)
 	// The backend is chosen later.
 	s.namespaces = scope.NewNamespaces(func() []string { return s.backend.ClaimedByOthers(context.Background()) })
 	s.operator = operator.New(log, s.denials, s.namespaces)
-	s.server.Admin = observed(s.server.Admin, s.record, s.operator)
+	s.server.Admin = observed(s.server.Admin, s.record, s.operator, &s.hooks)
 	s.cleanups.pushInfallible(s.record.Follow(find))
 }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io"
 	"os"
+	"slices"
 	"strings"
 	"time"
 
@@ -15,7 +16,6 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
-	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
@@ -74,10 +74,10 @@ type Extras struct {
 	// Verb is the subcommand of kcmenv that starts the cluster, if any. Other processes may attach
 	// to the cluster only if it is set.
 	Verb string
-	// Logger replaces controller-runtime's logger. Listener is told of what is added
-	// to the deletion log.
-	Logger   *logging.Logger
-	Listener deletions.Listener
+	// FlagLists holds the --controllers of each "kcmenv inject" that a stand-in runs under, the outermost first.
+	FlagLists []string
+	// Logger replaces controller-runtime's logger.
+	Logger *logging.Logger
 }
 
 // A Config is Fields combined with the environment variables.
@@ -118,7 +118,9 @@ func Read(fields Fields) (Config, error) {
 	}
 	c.Nodes, errs[4] = v.NodeCount("Nodes", fields.Nodes)
 	if c.Mode == Injected {
-		c.Lists[0].Origin = "--controllers"
+		for i, text := range fields.FlagLists {
+			c.Lists = slices.Insert(c.Lists, i, controllers.List{Origin: "--controllers", Text: text})
+		}
 		c.KeepCluster, errs[5] = v.boolean("KCM_KEEP_CLUSTER", false)
 	}
 	c.Binaries.StartTimeout = c.StartTimeout

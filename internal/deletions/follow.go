@@ -8,6 +8,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/polls"
 )
 
 // followPause is how often the audit log is read, and so how soon a controller's action is logged.
@@ -61,6 +62,9 @@ func (r *Record) Observe(e *audit.Event) {
 		return
 	}
 	delete(r.removing, e.AuditID)
+	if e.Changes() {
+		r.noteChange(e)
+	}
 	r.observeAction(e)
 	if e.ObjectRef.Is("pods") && strings.Contains(e.ResponseStatus.Message, "no preferred addresses found") {
 		r.explainNoKubelet(e.ObjectRef)
@@ -70,6 +74,9 @@ func (r *Record) Observe(e *audit.Event) {
 	}
 	// Explain misses now, from what had happened at the time, before later events are handled.
 	r.explainMisses()
+	if polls.IsRead(e) {
+		r.explainPoll(r.polls.Of(e.ObjectRef))
+	}
 }
 
 // Break implements audit.Observer.

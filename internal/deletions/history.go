@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 	"regexp"
+	"slices"
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -12,6 +13,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/recent"
 )
 
 // serverUID is the form of every UID that an API server hands out.
@@ -20,19 +22,22 @@ var serverUID = regexp.MustCompile(`^[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}$`
 // history tracks which objects have been deleted, by anyone, and which names have been used. This
 // identifies made-up owners: one that is missing and was never deleted has never existed.
 type history struct {
-	deleted recent[types.UID, deletion]
+	deleted recent.Map[types.UID, deletion]
 	// lastDeleted is the UID of the last deleted object of each name.
-	lastDeleted recent[audit.Ref, types.UID]
+	lastDeleted recent.Map[audit.Ref, types.UID]
 	// collected holds the objects that the garbage collector deleted, with the owners that they had.
-	collected recent[types.UID, kube.Object]
-	// created describes the latest create of each name.
-	created recent[audit.Ref, creation]
-	// asked is when a client last read each object, or listed each kind in a namespace.
-	asked recent[audit.Ref, time.Time]
-	// statusWritten holds the pods that have been given a status.
-	statusWritten recent[audit.Ref, bool]
+	collected recent.Map[types.UID, kube.Object]
+	// created describes the latest create of each name. One with generateName goes under its kind,
+	// because the audit log has no name for it.
+	created recent.Map[audit.Ref, creation]
+	// tornDown holds the kinds of which a test has deleted an object, by namespace. startedOver is when a test
+	// last created one of those again, as the next test in a shared namespace does.
+	tornDown    recent.Map[audit.Ref, bool]
+	startedOver recent.Map[string, time.Time]
+	// statusWritten holds the pods and workloads that have been given a status.
+	statusWritten recent.Map[audit.Ref, bool]
 	// namespaceDeleted is when each namespace's deletion was asked for.
-	namespaceDeleted recent[string, time.Time]
+	namespaceDeleted recent.Map[string, time.Time]
 	// deleting holds the delete requests that are in progress, by audit id.
 	deleting map[string]audit.Ref
 	// unseen holds the kinds whose objects may have disappeared without an event that gives
@@ -41,8 +46,8 @@ type history struct {
 }
 
 type creation struct {
-	at           time.Time
-	byController bool
+	at                   time.Time
+	byController, byTest bool
 }
 
 type deletion struct {
@@ -70,13 +75,9 @@ func (h *history) observe(e *audit.Event) {
 	case ref.Subresource == "eviction":
 		h.unseen.Insert(ref.GroupResource())
 	case e.Creates():
-		h.created.put(ref, creation{at: e.RequestReceivedTimestamp, byController: e.ByController()})
-		h.statusWritten.delete(ref)
-	case (e.Verb == "get" || e.Verb == "list") && !e.ByControlPlane():
-		h.asked.put(ref, e.StageTimestamp)
-	case ref.Is("pods") && ref.Subresource == "status" && e.Succeeded():
-		ref.Subresource = ""
-		h.statusWritten.put(ref, true)
+		h.noteCreated(e)
+	case ref.Subresource == "status" && e.Changes() && needsKubelet(ref):
+		h.statusWritten.Put(ref.Whole(), true)
 	case e.Verb == "deletecollection" && e.Succeeded():
 		for _, item := range e.Response().Items {
 			h.noteDeleted(item.Metadata.UID, audit.Ref{APIGroup: ref.APIGroup, Resource: ref.Resource, Namespace: item.Metadata.Namespace, Name: item.Metadata.Name}, e)
@@ -90,25 +91,45 @@ func (h *history) observe(e *audit.Event) {
 	}
 }
 
+// needsKubelet reports whether objects of a kind never become ready without a kubelet.
+func needsKubelet(ref audit.Ref) bool {
+	return slices.ContainsFunc([]string{"pods", "deployments.apps", "statefulsets.apps", "daemonsets.apps", "jobs.batch"}, ref.Is)
+}
+
+func (h *history) noteCreated(e *audit.Event) {
+	ref := e.ObjectRef
+	h.created.Put(ref, creation{at: e.RequestReceivedTimestamp, byController: e.ByController(), byTest: e.ByTest()})
+	h.statusWritten.Delete(ref)
+	if _, again := h.tornDown.Get(ref.Collection()); again && e.ByTest() {
+		h.startedOver.Put(ref.Namespace, e.RequestReceivedTimestamp)
+	}
+	if ref.Is("namespaces") {
+		h.namespaceDeleted.Delete(ref.Name)
+	}
+}
+
 func (h *history) noteDeleted(uid types.UID, ref audit.Ref, e *audit.Event) {
-	if _, known := h.deleted.get(uid); uid == "" {
+	if e.ByTest() {
+		h.tornDown.Put(ref.Collection(), true)
+	}
+	if _, known := h.deleted.Get(uid); uid == "" {
 		h.unseen.Insert(ref.GroupResource())
 	} else if !known {
-		h.deleted.put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
-		h.lastDeleted.put(ref, uid)
+		h.deleted.Put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
+		h.lastDeleted.Put(ref, uid)
 	}
 	switch {
 	case ref.Is(kube.CRDResource):
 		h.unseen.Insert(schema.ParseGroupResource(ref.Name))
 	case ref.Is("namespaces"):
-		h.namespaceDeleted.put(ref.Name, e.RequestReceivedTimestamp)
+		h.namespaceDeleted.Put(ref.Name, e.RequestReceivedTimestamp)
 	}
 }
 
 func (h *history) noteCollected(ref audit.Ref, meta audit.Meta) {
 	o := kube.Named(kube.Kind{}, ref.Namespace, ref.Name)
 	o.UID, o.OwnerReferences = meta.UID, meta.OwnerReferences
-	h.collected.put(o.UID, o)
+	h.collected.Put(o.UID, o)
 }
 
 // mayHaveBeenDeleted reports whether an owner may have been deleted even though it is not
@@ -119,21 +140,21 @@ func (h *history) mayHaveBeenDeleted(owner audit.Ref) bool {
 			return true
 		}
 	}
-	return h.deleted.hasForgotten || h.unseen.Has(owner.GroupResource())
+	return h.deleted.HasForgotten() || h.unseen.Has(owner.GroupResource())
 }
 
-// successor reports whether a client other than a controller has created a new object with
-// a deleted object's name, and when.
+// successor reports whether a test has created a new object with a deleted object's name, and when.
 func (h *history) successor(gone deletion) (at time.Time, exists bool) {
-	create, _ := h.created.get(gone.ref)
-	return create.at, create.at.After(gone.at) && !create.byController
+	create, _ := h.created.Get(gone.ref)
+	return create.at, create.at.After(gone.at) && create.byTest
 }
 
 // madeByController reports whether a controller seems to have created an object. No test
 // looks up such an object by name.
 func (h *history) madeByController(ref audit.Ref) bool {
-	create, named := h.created.get(ref)
-	// The audit log has no name for a create with generateName, so assume that a controller
-	// created any pod whose create is unknown.
-	return create.byController || !named && ref.Is("pods")
+	create, named := h.created.Get(ref)
+	if !named {
+		create, _ = h.created.Get(ref.Collection())
+	}
+	return create.byController
 }

@@ -2,6 +2,7 @@ package deletions
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"net/http"
 	"slices"
@@ -10,30 +11,50 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
 // missPatience limits the wait for the audit event of a controller's unfinished request.
 const missPatience = time.Second
 
-// A miss is a request, from the test or its operator, that failed because the object was
-// gone or had changed.
-type miss struct {
-	auditID  string
-	ref      audit.Ref
-	verb     string
-	notFound bool
-	at       time.Time
+// A Miss is a test's request that failed because its object was gone or had changed. The zero value is none.
+type Miss struct {
+	Verb, Subresource string
+	NotFound          bool
+	At                time.Time
+}
+
+// IsWrite reports whether the request was to change or delete the object.
+func (m Miss) IsWrite() bool { return m.Verb != "" && m.Verb != "get" }
+
+func (m Miss) String() string {
+	target, outcome := "it", "was refused"
+	if m.Subresource != "" {
+		target = "its " + m.Subresource
+	}
+	if m.NotFound {
+		outcome = "got NotFound"
+	}
+	return fmt.Sprintf("a request to %s %s %s", m.Verb, target, outcome)
+}
+
+// A pendingMiss has not been explained yet.
+type pendingMiss struct {
+	Miss
+	ref              audit.Ref
+	auditID, message string
 }
 
 // missOf reports whether an event is a miss. It judges by the status code, since the audit
 // log has no bodies for these requests.
-func missOf(e *audit.Event) (miss, bool) {
-	m := miss{auditID: e.AuditID, ref: e.ObjectRef, verb: e.Verb, notFound: e.ResponseStatus.Code == http.StatusNotFound, at: time.Now()}
-	if m.ref.Subresource != "" {
-		m.verb, m.ref.Subresource = "", ""
-	}
-	return m, isMissStatus(e.ResponseStatus.Code) && m.ref.Name != "" && !e.ByControlPlane()
+func missOf(e *audit.Event) (pendingMiss, bool) {
+	ref, status := e.ObjectRef, e.ResponseStatus
+	m := Miss{Verb: e.Verb, Subresource: ref.Subresource, NotFound: status.Code == http.StatusNotFound, At: time.Now()}
+	// A create fails for lack of its namespace or for its content, and not because of an earlier object.
+	ownFault := e.Verb == "create" && ref.Subresource == "" && status.Code != http.StatusConflict
+	missed := isMissStatus(status.Code) && ref.Name != "" && e.ByTest() && !ownFault
+	return pendingMiss{Miss: m, ref: ref.Whole(), auditID: e.AuditID, message: status.Message}, missed
 }
 
 func isMissStatus(code int) bool {
@@ -42,11 +63,11 @@ func isMissStatus(code int) bool {
 
 // explainMisses explains the queued misses. It holds back any whose cause may be yet to come.
 func (r *Record) explainMisses() {
-	r.misses = slices.DeleteFunc(r.misses, func(m miss) bool {
+	r.misses = slices.DeleteFunc(r.misses, func(m pendingMiss) bool {
 		if r.awaitsCause(m) {
 			return false
 		}
-		r.explain(m)
+		r.explainMiss(m)
 		return true
 	})
 }
@@ -54,18 +75,18 @@ func (r *Record) explainMisses() {
 // awaitsCause reports whether a miss may be due to an action that has not been published. An object
 // disappears a moment before the audit event of its deletion is written, and the reason for the
 // deletion can take a search.
-func (r *Record) awaitsCause(m miss) bool {
+func (r *Record) awaitsCause(m pendingMiss) bool {
 	for _, ref := range r.removing {
-		if ref.Covers(m.ref) && time.Since(m.at) < missPatience {
+		if ref.Covers(m.ref) && time.Since(m.At) < missPatience {
 			return true
 		}
 	}
-	return slices.ContainsFunc(r.owners.inquiries, func(q *inquiry) bool { return q.action.ref() == m.ref })
+	return slices.ContainsFunc(r.owners.inquiries, func(q *inquiry) bool { return q.action.Ref() == m.ref })
 }
 
 // Explaining returns a copy of a client's config. If a request through it fails because of something
 // that a controller did, the reason is logged before the request returns, so that it appears in the
-// output of the same test.
+// output of the same test. The operator's requests are marked instead, so that none is taken for a test's.
 func (r *Record) Explaining(config *rest.Config) *rest.Config {
 	if r.log.Off() != nil {
 		return config
@@ -74,12 +95,16 @@ func (r *Record) Explaining(config *rest.Config) *rest.Config {
 }
 
 func (r *Record) roundTrip(request *http.Request, next http.RoundTripper) (*http.Response, error) {
+	r.marking.Store(true)
+	if caller.IsOperator() {
+		return next.RoundTrip(audit.MarkOperators(request))
+	}
 	response, err := next.RoundTrip(request)
 	if err != nil || !isMissStatus(response.StatusCode) {
 		return response, err
 	}
 	// Other tests' misses are no reason to wait.
-	own := func(m miss) bool { return m.auditID == response.Header.Get("Audit-Id") }
+	own := func(m pendingMiss) bool { return m.auditID == response.Header.Get(audit.IDHeader) }
 	r.await(request.Context(), missPatience+searchPatience, func() bool { return !slices.ContainsFunc(r.misses, own) })
 	return response, nil
 }

@@ -16,6 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
+	"github.com/kcmenv/envtest-kcm/internal/recent"
 )
 
 // A request that got NotFound waits for the search that explains it. So searches are limited in
@@ -39,11 +40,9 @@ func FindNoOwner(context.Context, metav1.OwnerReference) (kube.Object, error) {
 // owners is what a Record knows of the owners that the garbage collector has acted for.
 type owners struct {
 	// foreground holds those that it saw in foreground deletion, waiting for their dependents.
-	foreground recent[types.UID, bool]
+	foreground recent.Map[types.UID, bool]
 	// found holds the results of searches.
-	found recent[types.UID, kube.Object]
-	// lastDependent maps an owner's name to the last of its dependents that it deleted.
-	lastDependent recent[audit.Ref, dependent]
+	found recent.Map[types.UID, kube.Object]
 	// inquiries are the actions whose reasons wait for a search, oldest first.
 	inquiries []*inquiry
 	inquired  chan struct{}
@@ -51,27 +50,19 @@ type owners struct {
 
 func newOwners() owners { return owners{inquired: make(chan struct{}, 1)} }
 
-// A dependent was deleted by the garbage collector, because its owner really had been deleted.
-type dependent struct {
-	action Action
-	owner  metav1.OwnerReference
-	at     time.Time
-}
-
 // An inquiry is an action that the garbage collector took because some owners are missing or
 // being deleted.
 type inquiry struct {
 	action *Action
 	owners []metav1.OwnerReference
-	at     time.Time
 	// suffix ends the action's reason.
 	suffix string
 }
 
 // addForOwners records an action, and publishes it once its owners have been accounted for.
-func (r *Record) addForOwners(e *audit.Event, action Action, owners []metav1.OwnerReference, suffix string) {
+func (r *Record) addForOwners(action Action, owners []metav1.OwnerReference, suffix string) {
 	action.Reason = "none of its owners remains" + suffix
-	q := &inquiry{action: r.keep(action), owners: owners, at: e.StageTimestamp, suffix: suffix}
+	q := &inquiry{action: r.keep(action), owners: owners, suffix: suffix}
 	if !slices.ContainsFunc(owners, r.needsSearch) {
 		r.conclude(q)
 		return
@@ -85,9 +76,9 @@ func (r *Record) addForOwners(e *audit.Event, action Action, owners []metav1.Own
 
 // needsSearch reports whether only a search can tell if an owner is elsewhere, or never existed.
 func (r *Record) needsSearch(owner metav1.OwnerReference) bool {
-	_, waiting := r.owners.foreground.get(owner.UID)
-	_, deleted := r.history.deleted.get(owner.UID)
-	_, searched := r.owners.found.get(owner.UID)
+	_, waiting := r.owners.foreground.Get(owner.UID)
+	_, deleted := r.history.deleted.Get(owner.UID)
+	_, searched := r.owners.found.Get(owner.UID)
 	return serverUID.MatchString(string(owner.UID)) && !waiting && !deleted && !searched
 }
 
@@ -137,7 +128,7 @@ func (r *Record) firstInquiry() (unknown []metav1.OwnerReference, pending bool) 
 func (r *Record) answerFirstInquiry(found map[types.UID]kube.Object) {
 	defer r.current()()
 	for uid, o := range found {
-		r.owners.found.put(uid, o)
+		r.owners.found.Put(uid, o)
 	}
 	r.concludeFirstInquiry()
 	r.explainMisses()
@@ -152,28 +143,21 @@ func (r *Record) concludeFirstInquiry() {
 func (r *Record) conclude(q *inquiry) {
 	action := q.action
 	var reasons []string
-	var habits []Habit
 	for _, owner := range q.owners {
 		state := "does not exist"
-		_, waiting := r.owners.foreground.get(owner.UID)
+		_, waiting := r.owners.foreground.Get(owner.UID)
 		namespace, existed := r.locate(owner, action.Namespace)
-		gone, deleted := r.history.deleted.get(owner.UID)
-		reusedAt, reused := r.history.successor(gone)
+		gone, deleted := r.history.deleted.Get(owner.UID)
 		switch {
 		case waiting:
 			state, action.foreground = "is being deleted in the foreground", true
 		case namespace != "" && namespace != action.Namespace:
 			state = fmt.Sprintf("is in another namespace, %s", namespace)
-			habits = append(habits, ownerElsewhere(*action, owner, namespace))
+			action.Habit = ownerElsewhere(action, owner, namespace)
 		case !existed:
-			action.invented = true
-			habits = append(habits, inventedOwner(*action, owner))
-		case !deleted || action.Verb != Deleted || r.history.madeByController(action.ref()):
-		case reused && reusedAt.Before(q.at):
-			habits = append(habits, reusedName(*action, owner))
-		default:
+			action.Habit = inventedOwner(action, owner)
+		case deleted && action.Verb == Deleted && !r.history.madeByController(action.Ref()):
 			action.owner = gone
-			r.owners.lastDependent.put(gone.ref, dependent{action: *action, owner: owner, at: q.at})
 		}
 		reasons = append(reasons, fmt.Sprintf("%s %s", describeOwner(owner), state))
 	}
@@ -181,8 +165,10 @@ func (r *Record) conclude(q *inquiry) {
 		action.Reason = strings.Join(reasons, "; ") + q.suffix
 	}
 	r.publish(action)
-	for _, habit := range habits {
-		r.tell(habit)
+	if action.Habit != (Habit{}) {
+		r.tell(action)
+	} else if reusedAt, reused := r.history.successor(action.owner); reused && r.polls.ReadSince(action.Ref(), reusedAt) {
+		r.checkReuse(action)
 	}
 }
 
@@ -196,8 +182,8 @@ func (r *Record) locate(owner metav1.OwnerReference, expected string) (namespace
 	if !serverUID.MatchString(string(owner.UID)) {
 		return "", false
 	}
-	gone, deleted := r.history.deleted.get(owner.UID)
-	found, searched := r.owners.found.get(owner.UID)
+	gone, deleted := r.history.deleted.Get(owner.UID)
+	found, searched := r.owners.found.Get(owner.UID)
 	if deleted || !searched || found.Namespace != "" {
 		return cmp.Or(gone.ref.Namespace, found.Namespace), true
 	}
@@ -206,12 +192,4 @@ func (r *Record) locate(owner metav1.OwnerReference, expected string) (namespace
 		ref.Namespace = expected
 	}
 	return "", r.incomplete != nil || r.history.mayHaveBeenDeleted(ref)
-}
-
-// observeCreate detects the reuse of an owner's name in the case that conclude cannot see: the
-// new owner's create began before the old owner's dependent was deleted, but ended after.
-func (r *Record) observeCreate(e *audit.Event) {
-	if last, found := r.owners.lastDependent.get(e.ObjectRef); found && !e.ByController() && e.RequestReceivedTimestamp.Before(last.at) {
-		r.tell(reusedName(last.action, last.owner))
-	}
 }

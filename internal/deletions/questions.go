@@ -22,15 +22,15 @@ func (r *Record) current() (unlock func()) {
 // more exact than the object's own, and deleted is zero if it is not known.
 func (r *Record) Lifetime(o kube.Object) (created, deleted time.Time) {
 	defer r.current()()
-	create, _ := r.history.created.get(audit.RefOf(o))
-	gone, _ := r.history.deleted.get(o.UID)
+	create, _ := r.history.created.Get(audit.RefOf(o))
+	gone, _ := r.history.deleted.Get(o.UID)
 	return cmp.Or(create.at, o.CreationTimestamp.Time), gone.at
 }
 
 // LastDeleted returns the UID of the last deleted object that had o's name, or "".
 func (r *Record) LastDeleted(o kube.Object) types.UID {
 	defer r.current()()
-	uid, _ := r.history.lastDeleted.get(audit.RefOf(o))
+	uid, _ := r.history.lastDeleted.Get(audit.RefOf(o))
 	return uid
 }
 
@@ -38,17 +38,13 @@ func (r *Record) LastDeleted(o kube.Object) types.UID {
 // objects have their names, UIDs and owners, but no kind.
 func (r *Record) Collected(namespace string) []kube.Object {
 	defer r.current()()
-	return slices.DeleteFunc(r.history.collected.values(), func(o kube.Object) bool { return namespace != "" && o.Namespace != namespace })
+	return slices.DeleteFunc(r.history.collected.Values(), func(o kube.Object) bool { return namespace != "" && o.Namespace != namespace })
 }
 
-// AskedSince reports whether a client has read an object since a time, or listed its kind
-// in its namespace. It goes by the events that have been read so far.
-func (r *Record) AskedSince(o kube.Object, since time.Time) bool {
+// NamespaceDeletedBefore reports whether a namespace's deletion was asked for before a time.
+func (r *Record) NamespaceDeletedBefore(namespace string, at time.Time) bool {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	ref := audit.RefOf(o)
-	read, _ := r.history.asked.get(ref)
-	ref.Name = ""
-	listed, _ := r.history.asked.get(ref)
-	return read.After(since) || o.Namespace != "" && listed.After(since)
+	asked, deleted := r.history.namespaceDeleted.Get(namespace)
+	return deleted && asked.Before(at)
 }

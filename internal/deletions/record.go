@@ -11,29 +11,15 @@ import (
 	"time"
 
 	"golang.org/x/time/rate"
-	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
+
+	"sync/atomic"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/polls"
+	"github.com/kcmenv/envtest-kcm/internal/recent"
 )
-
-// These are the values of Action.Verb.
-const (
-	Deleted          = "deleted"
-	FinalizerRemoved = "finalizer removed"
-	OwnerRemoved     = "owner reference removed"
-)
-
-// NamespaceEmpty is the reason for finalizing a namespace.
-const NamespaceEmpty = `"kubernetes": the namespace is empty`
-
-// NamespaceDeleted returns the reason for deleting a namespace's contents.
-func NamespaceDeleted(namespace string) string {
-	return fmt.Sprintf("namespace %s is being deleted", namespace)
-}
 
 const (
 	// These limit how many actions are logged. A wide cascade of deletions repeats one reason and a
@@ -50,89 +36,40 @@ const (
 	summaryDelay = 500 * time.Millisecond
 )
 
-// An Action is something that was done to an object to complete a deletion.
-type Action struct {
-	Actor, Verb     string
-	Resource        schema.GroupResource
-	Namespace, Name string
-	Reason          string
-
-	// WasPending is set for a pod whose status nobody had written.
-	WasPending bool
-	// Missed is when a request last got NotFound for the object, if one did.
-	Missed time.Time
-
-	at  time.Time
-	uid types.UID
-	// asked is when the object's namespace was deleted, if that is the reason for the action.
-	asked time.Time
-	// owner is the deletion of the object's owner, if that is the reason for the action.
-	owner deletion
-	// foreground is set if the owner is in foreground deletion, and invented if it never existed.
-	// ownerReplaced is set if a new object had the owner's name when a request last got NotFound.
-	foreground, invented, ownerReplaced bool
-	// byKcmenv is set for kcmenv's own work.
-	byKcmenv bool
-	// routine is set for the work of controllers other than the garbage collector and the
-	// namespace controller.
-	routine bool
-	// explained is when a NotFound for the object was last explained, and explanations
-	// counts those explained in the current test.
-	explained    time.Time
-	explanations int
-}
-
-func (a Action) ref() audit.Ref {
-	return audit.Ref{APIGroup: a.Resource.Group, Resource: a.Resource.Resource, Namespace: a.Namespace, Name: a.Name}
-}
-
-func (a Action) isEvent() bool { return a.ref().Is("events") || a.ref().Is("events.events.k8s.io") }
-
-// Object returns a name such as "configmaps shop/cart".
-func (a Action) Object() string {
-	return a.Resource.String() + " " + kube.QualifiedName(a.Namespace, a.Name)
-}
-
-func (a Action) String() string {
-	return fmt.Sprintf("%s %s: %s: %s: %s", a.at.Format("15:04:05.000"), a.Actor, a.Object(), a.Verb, a.Reason)
-}
-
-// A Listener is told of each action and habit that a report would show.
-type Listener interface {
-	Action(Action)
-	Habit(Habit)
-}
-
 // A Record is the deletion log: the list of what the controllers and kcmenv did to complete
-// deletions, and why. It writes each action to the logger, and keeps the latest actions and
-// habits for reports and for ExportLogs.
+// deletions, and why. It writes each action to the logger, and keeps the latest ones
+// for reports and for ExportLogs.
 type Record struct {
-	log      *audit.Log
-	logger   *logging.Logger
-	listener Listener
+	log    *audit.Log
+	logger *logging.Logger
+	polls  *polls.Tracker
+	// marking is set once a request has come through Explaining.
+	marking atomic.Bool
 	// budget limits the rate at which actions are logged. Advice has its own limit, because
 	// it matters most for the actions that went unlogged.
 	budget, adviceBudget *rate.Limiter
 
 	// mu guards what follows. Each exported method takes it, and no request is made under it.
-	mu      sync.Mutex
-	history *history
-	owners  owners
+	mu       sync.Mutex
+	listener func(Action)
+	history  *history
+	owners   owners
 	// read holds each object's metadata as the garbage collector last saw it.
-	read recent[audit.Ref, audit.Meta]
+	read recent.Map[audit.Ref, audit.Meta]
 	// removing holds the controllers' unfinished requests that may remove an object, by audit id.
 	removing map[string]audit.Ref
-	misses   []miss
+	misses   []pendingMiss
 
 	actions []*Action
 	// removals holds, for each name, the action that removed the latest object of that name.
-	removals recent[audit.Ref, *Action]
-	habits   []Habit
+	removals recent.Map[audit.Ref, *Action]
+	// collected holds, for each of an object's audit.Ref.Readers, the last object that the garbage
+	// collector took away. It stays there even if a new object takes the name.
+	collected recent.Map[audit.Ref, *Action]
 	// testBegan is when kcmtest last saw a test begin.
 	testBegan time.Time
-	told      recent[habitKey, bool]
 	forgotten int
-	perReason recent[string, streak]
+	perReason recent.Map[string, streak]
 	unlogged  int
 	// incomplete says why some actions may be missing.
 	incomplete error
@@ -144,15 +81,26 @@ type streak struct {
 	last  time.Time
 }
 
-// NewRecord returns a Record that observes log from now on. listener may be nil.
-func NewRecord(log *audit.Log, logger *logging.Logger, listener Listener) *Record {
+// NewRecord returns a Record that observes log from now on.
+func NewRecord(log *audit.Log, logger *logging.Logger) *Record {
 	r := &Record{
-		log: log, logger: logger, listener: listener,
+		log: log, logger: logger, polls: polls.NewTracker(log), listener: func(Action) {},
 		budget: rate.NewLimiter(logsPerSecond, logBurst), adviceBudget: rate.NewLimiter(logsPerSecond, logBurst),
 		history: newHistory(), owners: newOwners(), removing: map[string]audit.Ref{},
 	}
 	log.Subscribe(r)
 	return r
+}
+
+// Polls returns what follows the tests' reads.
+func (r *Record) Polls() *polls.Tracker { return r.polls }
+
+// Listen has listener called with each action that is logged, and again whenever more is known of
+// it. The rules for an audit.Observer apply.
+func (r *Record) Listen(listener func(Action)) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.listener = listener
 }
 
 // AddUnlogged records one of kcmenv's own actions, if there is no audit log to bring it.
@@ -169,20 +117,48 @@ func (r *Record) add(action Action) { r.publish(r.keep(action)) }
 
 // keep gives an action its place in the Record. Its reason may still change until it is published.
 func (r *Record) keep(action Action) *Action {
-	action.at = time.Now()
-	_, hadStatus := r.history.statusWritten.get(action.ref())
-	action.WasPending = action.ref().Is("pods") && action.Verb == Deleted && !hadStatus && !action.byKcmenv
+	action.ID, action.at = r.forgotten+len(r.actions), time.Now()
+	_, hadStatus := r.history.statusWritten.Get(action.Ref())
+	action.NeverStarted = needsKubelet(action.Ref()) && action.Verb == Deleted && !hadStatus && !action.byKcmenv
 	if len(r.actions) == 2*keptActions {
 		r.actions = slices.Delete(r.actions, 0, keptActions)
 		r.forgotten += keptActions
 	}
 	r.actions = append(r.actions, &action)
-	// removals is for explaining a NotFound. None is needed for an Event, which no test
-	// looks for, or for a namespace, which the test itself deleted.
-	if !action.isEvent() && action.Verb != OwnerRemoved && action.Reason != NamespaceEmpty {
-		r.removals.put(action.ref(), &action)
-	}
+	r.index(&action)
 	return &action
+}
+
+// index files an action under the requests that it may explain.
+func (r *Record) index(action *Action) {
+	// No test looks for an Event, and a namespace is gone because the test itself deleted it.
+	if action.isEvent() || action.Verb == OwnerRemoved || action.Reason == NamespaceEmpty {
+		return
+	}
+	// A claim is gone because it was deleted, and not because its protection then ended.
+	if _, removed := r.removals.Get(action.Ref()); !removed || !action.routine {
+		r.removals.Put(action.Ref(), action)
+	}
+	if action.Actor == collectorActor {
+		for _, ref := range action.Ref().Readers() {
+			r.collected.Put(ref, action)
+		}
+	}
+}
+
+// noteChange brings the actions on an object up to date with a write or a delete of it.
+func (r *Record) noteChange(e *audit.Event) {
+	action, found := r.removals.Get(e.ObjectRef)
+	if !found {
+		return
+	}
+	// The log does not show what a write has changed. It may have been the object's last.
+	action.lingers = false
+	// The action no longer explains a NotFound if a new object has the name, or if the test has
+	// taken over an object that lost its finalizer.
+	if e.Creates() || action.Verb == FinalizerRemoved && e.Writes() && !e.ByControlPlane() {
+		r.removals.Delete(e.ObjectRef)
+	}
 }
 
 // publish logs an action, unless there have been too many.
@@ -190,11 +166,9 @@ func (r *Record) publish(action *Action) {
 	if action.isEvent() || action.routine {
 		return
 	}
-	if r.listener != nil {
-		r.listener.Action(*action)
-	}
+	r.listener(*action)
 
-	before, _ := r.perReason.get(action.Reason)
+	before, _ := r.perReason.Get(action.Reason)
 	count := before.count
 	if action.at.Sub(before.last) > streakGap {
 		count = 0
@@ -202,13 +176,13 @@ func (r *Record) publish(action *Action) {
 	// Finalizer removals do not count towards a reason's limit, because unrelated objects
 	// have reasons with the same text.
 	if action.Verb != FinalizerRemoved {
-		r.perReason.put(action.Reason, streak{count: count + 1, last: action.at})
+		r.perReason.Put(action.Reason, streak{count: count + 1, last: action.at})
 	}
 	if count >= logsPerReason || !r.budget.Allow() {
 		r.unlogged++
 		return
 	}
-	r.logger.Info(action.Actor+": "+action.Verb, "object", action.Object(), "reason", action.Reason)
+	r.logger.Info(action.Actor+": "+action.Verb, "object", action.Ref().String(), "reason", action.Reason)
 }
 
 // summarize logs how many actions went unlogged, once no more are arriving. If last is set,
@@ -220,18 +194,18 @@ func (r *Record) summarize(last bool) {
 	}
 }
 
-// Since returns the habits and the actions since a time, oldest first. It leaves out
-// deleted Events, and the contents of a namespace that was deleted before that time. It
-// includes an earlier action if a request has got NotFound for its object since that time.
-func (r *Record) Since(since time.Time) (habits []Habit, actions []Action) {
+// Since returns the actions since a time, oldest first. It leaves out deleted Events, and the
+// contents of a namespace that was deleted before that time. It includes an earlier action if a
+// request has failed because of it since that time.
+func (r *Record) Since(since time.Time) (actions []Action) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	for _, action := range r.actions {
-		if !action.isEvent() && (cmp.Or(action.asked, action.at).After(since) || action.Missed.After(since)) {
+		if !action.isEvent() && (cmp.Or(action.asked, action.at).After(since) || action.Miss.At.After(since)) {
 			actions = append(actions, *action)
 		}
 	}
-	return slices.DeleteFunc(slices.Clone(r.habits), func(h Habit) bool { return h.at.Before(since) }), actions
+	return actions
 }
 
 // Lines returns the kept actions, oldest first.

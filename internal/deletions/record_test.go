@@ -19,7 +19,7 @@ import (
 
 func newRecord(t *testing.T) (*Record, audittest.Log, *kit.Buffer) {
 	log, logged := audittest.New(t), &kit.Buffer{}
-	return NewRecord(log.Log, logged.Logger(), nil), log, logged
+	return NewRecord(log.Log, logged.Logger()), log, logged
 }
 
 func TestRecordIsBoundedForADeepCascade(t *testing.T) {
@@ -40,7 +40,7 @@ func TestRecordIsBoundedForADeepCascade(t *testing.T) {
 
 func TestAReasonIsLoggedAgainAfterAPause(t *testing.T) {
 	record, _, logged := newRecord(t)
-	record.perReason.put("earlier", streak{count: logsPerReason, last: time.Now().Add(-2 * streakGap)})
+	record.perReason.Put("earlier", streak{count: logsPerReason, last: time.Now().Add(-2 * streakGap)})
 	record.add(Action{Verb: Deleted, Reason: "earlier"})
 	kit.WantText(t, logged.String(), "earlier")
 }

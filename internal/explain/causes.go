@@ -73,7 +73,7 @@ func (c *causes) follow(from kube.Object, link string, next kube.Object, explain
 	case c.visit(next):
 		c.links = append(c.links, from.String()+": "+link)
 		if explain(); len(c.links) > 0 {
-			c.say(next, goesShortly)
+			c.say(next, GoesShortly)
 		}
 	default:
 		return !seen
@@ -81,7 +81,8 @@ func (c *causes) follow(from kube.Object, link string, next kube.Object, explain
 	return false
 }
 
-const goesShortly = "nothing holds it any more, so it should go shortly"
+// GoesShortly ends the line for a terminating object that is not stuck.
+const GoesShortly = "nothing holds it any more, so it should go shortly"
 
 func (c *causes) finish() []string {
 	if c.omitted > 0 {

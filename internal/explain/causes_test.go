@@ -27,7 +27,7 @@ func TestAChainEndsInItsCause(t *testing.T) {
 		"cycle":   {map[int][]int{0: {1}, 1: {0}}, 9, "0: waits|1: waits, and they own each other in a cycle; delete one, or remove a reference"},
 		"diamond": {map[int][]int{0: {1, 2}, 2: {1}}, 9, "0: waits|1: held|0: waits|2: waits, which is explained above"},
 		"wide":    {map[int][]int{0: {1, 2, 3, 4}}, 2, "0: waits|1: held|and 3 more objects"},
-		"freed":   {map[int][]int{0: {1}, 1: {}}, 9, "0: waits|1: " + goesShortly},
+		"freed":   {map[int][]int{0: {1}, 1: {}}, 9, "0: waits|1: " + GoesShortly},
 	} {
 		c := newCauses(test.limit)
 		var explain func(int)

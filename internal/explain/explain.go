@@ -84,7 +84,7 @@ func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit in
 	for _, e.subject = range ownersFirst(objects) {
 		if before := len(e.lines); e.visit(e.subject) {
 			if e.explainVisited(ctx, e.subject); len(e.lines) == before && ctx.Err() == nil {
-				e.say(e.subject, goesShortly)
+				e.say(e.subject, GoesShortly)
 			}
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"strings"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 const (
@@ -23,7 +24,7 @@ func (c Cluster) troubles(o kube.Object) string {
 	}
 	var lines strings.Builder
 	for _, trouble := range troubles {
-		lines.WriteString("  " + strings.ReplaceAll(trouble, "\n", "\n  ") + "\n")
+		lines.WriteString(printable.Indent(trouble) + "\n")
 	}
 	return lines.String()
 }

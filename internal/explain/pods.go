@@ -35,8 +35,11 @@ func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 	} else if d.Foreign || d.Nodes {
 		return withDetail(", and not Ready", d.lastWarning(ctx, s))
 	}
-	return ", and not Ready, because there is no scheduler and no kubelet; " + cure.AddNodes + ", or " + cure.WriteStatus
+	return ", and not Ready, because " + NoKubelet
 }
+
+// NoKubelet says why pods do not start on a cluster without nodes, and what to do.
+const NoKubelet = "there is no scheduler and no kubelet; " + cure.AddNodes + ", or " + cure.WriteStatus
 
 func (d *diagnosis) schedulerCause(pod *corev1.Pod) string {
 	switch {

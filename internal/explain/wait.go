@@ -124,7 +124,7 @@ type StuckError struct {
 	ended  error
 }
 
-func (e StuckError) Error() string { return e.report }
+func (e StuckError) Error() string { return printable.Cap(e.report) }
 
 // GomegaString keeps Gomega from printing every field after the message.
 func (StuckError) GomegaString() string { return "" }

@@ -17,6 +17,9 @@ const (
 	// NodeNotReady is the state of a node whose kubelet does nothing.
 	NodeNotReady = "NotReady"
 
+	// InvalidAnnotation is the reason of the Warning Event for a state that cannot be read.
+	InvalidAnnotation = "InvalidAnnotation"
+
 	// Provisioner is the provisioner that a StorageClass must name to have its volumes simulated.
 	Provisioner = "kcmenv/simulated"
 )

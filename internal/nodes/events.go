@@ -10,6 +10,7 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
 // longestEventPrefix leaves room for a hash in an object's name.
@@ -36,5 +37,5 @@ func (s *simulator) warn(ctx context.Context, kind string, object metav1.Object,
 }
 
 func (s *simulator) warnOfAnnotation(ctx context.Context, kind string, object metav1.Object, annotation string, problem error) {
-	s.warn(ctx, kind, object, "InvalidAnnotation", fmt.Sprintf("the annotation %s is ignored: %v", annotation, problem))
+	s.warn(ctx, kind, object, kubelet.InvalidAnnotation, fmt.Sprintf("the annotation %s is ignored: %v", annotation, problem))
 }

@@ -62,7 +62,7 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 		if err != nil {
 			return nil, err
 		}
-		m.noteDenied(key, m.operator.denials.Of(response.Header.Get("Audit-Id")), body)
+		m.noteDenied(key, m.operator.denials.Of(response.Header.Get(audit.IDHeader)), body)
 		return response, nil
 	}
 	m.operator.locked(func() { delete(m.denied, key) })

@@ -3,6 +3,7 @@
 package printable
 
 import (
+	"fmt"
 	"strconv"
 	"strings"
 	"unicode/utf8"
@@ -44,3 +45,21 @@ type escapedError struct{ cause error }
 func (e escapedError) Error() string { return Line(e.cause.Error()) }
 
 func (e escapedError) Unwrap() error { return e.cause }
+
+// A line longer than this loses its middle. The end stays, because that is where the advice is.
+const longestLine, keptEnd = 1000, 250
+
+// Cap shortens each line of a text that is too long to read, and says so in the line.
+func Cap(text string) string {
+	lines := strings.Split(text, "\n")
+	for i, line := range lines {
+		if len(line) > longestLine {
+			start, end := strings.ToValidUTF8(line[:longestLine-2*keptEnd], ""), strings.ToValidUTF8(line[len(line)-keptEnd:], "")
+			lines[i] = fmt.Sprintf("%s [... %d bytes cut ...] %s", start, len(line)-len(start)-len(end), end)
+		}
+	}
+	return strings.Join(lines, "\n")
+}
+
+// Indent indents each line of a text, and shortens it as Cap does.
+func Indent(text string) string { return "  " + strings.ReplaceAll(Cap(text), "\n", "\n  ") }

@@ -27,3 +27,15 @@ func TestAnyTextComesOutPrintable(t *testing.T) {
 		}
 	}
 }
+
+func TestCapKeepsBothEndsOfALongLine(t *testing.T) {
+	for size := range 1200 {
+		line := "start" + strings.Repeat("€", size) + "cure"
+		got := strings.Split(Cap("short\n"+line), "\n")
+		whole := len(line) <= longestLine
+		if got[0] != "short" || len(got[1]) > longestLine || (got[1] == line) != whole || strings.Contains(got[1], "bytes cut") == whole ||
+			!utf8.ValidString(got[1]) || !strings.HasPrefix(got[1], "start") || !strings.HasSuffix(got[1], "cure") {
+			t.Fatalf("a line of %d bytes became %q", len(line), got)
+		}
+	}
+}

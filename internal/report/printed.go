@@ -1,8 +1,8 @@
 package report
 
 import (
-	"context"
 	"fmt"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -19,31 +19,34 @@ type printed struct {
 	entries sets.Set[string]
 }
 
-// Report returns what happened in the window, or "" if all of it has already been reported.
-// current is the test that the report is printed for.
-func (w Window) Report(ctx context.Context, current scope.Test) string {
-	return w.print(w.gather(ctx), current)
-}
-
+// print returns the text of a report for the current test, or "" if all of it has been printed already.
 func (w Window) print(r Report, current scope.Test) string {
 	told, fresh := w.told(current), sets.New[string]()
-	for topic := range Topic(len(titles)) {
-		r[topic] = slices.DeleteFunc(r[topic], func(entry Entry) bool {
-			defer fresh.Insert(entry.Text)
-			return told.Has(entry.Text) || fresh.Has(entry.Text)
-		})
-	}
-	text := r.Format(Short)
-	if text == "" {
+	r = slices.DeleteFunc(slices.Clone(r), func(e Entry) bool { return told.Has(e.identity()) })
+	if len(r) == 0 {
 		return ""
+	}
+	for _, e := range r {
+		fresh.Insert(e.identity())
 	}
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	w.printed = append(w.printed, printed{test: current, at: time.Now(), entries: fresh})
 	if w.namespace != "" {
-		return fmt.Sprintf("kcmenv: what happened in namespace %s during this test\n%s", w.namespace, text)
+		return fmt.Sprintf("kcmenv: what happened in namespace %s during this test\n%s", w.namespace, r.Format(Short))
 	}
-	return "kcmenv: what happened during this test\n" + text
+	return "kcmenv: what happened during this test\n" + r.Format(Short)
+}
+
+// tally matches a count or a duration.
+var tally = regexp.MustCompile(` \d[\d.]*(m?s| times)`)
+
+// identity is an entry's text, without what grows from one report to the next.
+func (e Entry) identity() string {
+	if e.Topic == Operator {
+		return tally.ReplaceAllString(e.Text, "")
+	}
+	return e.Text
 }
 
 // told returns the entries that have been printed for a test or its subtests since the

@@ -1,48 +1,64 @@
 package report
 
 import (
+	"cmp"
 	"fmt"
 	"slices"
 	"time"
 
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/explain"
-	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/polls"
 )
 
-// lastMoment is how recent a NotFound must be to count as a likely cause of the test's failure.
+// lastMoment is how recent a failed request must be to count as a likely cause of the test's failure.
 const lastMoment = 2 * time.Second
 
-// addRecorded adds the entries that come from the deletion log.
-func (w Window) addRecorded(r Report) {
-	habits, actions := w.Record.Since(w.opened)
-	covers := func(a deletions.Action) bool { return w.covers(home(a.Resource, a.Namespace, a.Name)) }
-	explained := map[string]bool{}
-	for _, habit := range habits {
-		if covers(habit.About) {
-			r.AddHabit(habit)
-			explained[habit.About.Object()] = true
+// actionEntry returns the entry for an action. symptom is how a test came to notice it, or "".
+func actionEntry(action deletions.Action, symptom string, evidence Evidence) Entry {
+	e := Entry{Topic: Deleted, Evidence: evidence, Text: action.String(), Cause: action.Cause()}
+	switch {
+	case action.Habit.Text != "":
+		e.Topic, e.Text, e.Cure, e.Cause = Habits, action.Habit.Text, action.Habit.Cure, action.Habit.Cure
+	case symptom != "":
+		e.Topic, e.Text, e.Cure = Missed, action.Explain(symptom), action.Cure()
+		e.Cause += fmt.Sprint(action.Miss.Verb, action.Resource)
+	}
+	return e
+}
+
+// neverStarted returns an entry for a pod or workload that has been deleted, and so is in no listing.
+func (b *Builder) neverStarted(action deletions.Action) Report {
+	if !action.NeverStarted || b.Nodes {
+		return nil
+	}
+	return Report{{Topic: Unready, Cause: explain.NoKubelet, Text: fmt.Sprintf("%s: never started before it was deleted, because %s", action.Ref(), explain.NoKubelet)}}
+}
+
+// recorded returns the entries that come from the deletion log, newest first.
+func (w Window) recorded(awaited []polls.Poll) (r Report) {
+	var lastRead time.Time
+	symptoms := map[int]string{}
+	for _, p := range slices.Backward(awaited) {
+		lastRead = p.Last
+		if action, found := w.Record.Behind(p); found {
+			symptoms[action.ID] = deletions.Symptom(p)
 		}
 	}
-	var pending []deletions.Action
-	for _, action := range slices.Backward(actions) {
-		if covers(action) && action.WasPending {
-			pending = append(pending, action)
+	for _, action := range slices.Backward(w.Record.Since(w.opened)) {
+		if !w.covers(home(action.Ref())) {
+			continue
 		}
-		switch hint := action.HintAfterFailure(); {
-		case !covers(action) || explained[action.Object()]:
-		case time.Since(action.Missed) > lastMoment || action.Missed.Before(w.opened):
-			r.Add(Deleted, action.String())
-		case hint != "" && len(r[Missed]) == 0:
-			r.Add(Missed, action.String()+"\n  If unexpected: "+hint)
-		default:
-			r.Add(Missed, action.String())
+		symptom, evidence := symptoms[action.ID], NoEvidence
+		missed := time.Since(action.Miss.At) < lastMoment && action.Miss.At.After(w.opened)
+		if symptom != "" || missed && !action.Miss.At.Before(lastRead) {
+			evidence = Hurt
 		}
+		if missed {
+			symptom = cmp.Or(symptom, action.Miss.String())
+		}
+		r = append(r, actionEntry(action, symptom, evidence))
+		r = append(r, w.neverStarted(action)...)
 	}
-	// The suite's own tear-down runs before the report, and may already have deleted the
-	// pods that were not ready.
-	if len(pending) > 0 && !w.Nodes {
-		r.Add(Unready, fmt.Sprintf("%s: was still Pending when it was deleted, because there is no scheduler and no kubelet, and nobody wrote its status",
-			explain.NameGroup("Pod", kube.QualifiedName(pending[0].Namespace, pending[0].Name), len(pending))))
-	}
+	return r
 }

@@ -1,23 +1,14 @@
 // Package report builds every report on a cluster: that of a failed test, of "kcmenv inject", "run"
 // and "why", and the list of what is terminating in an export. A [Builder] gathers a [Report], which
 // formats itself.
+//
+// A report is ordered by [Evidence] that a test was hurt, and within that by [Topic].
 package report
 
 import (
-	"cmp"
-	"fmt"
+	"regexp"
+	"slices"
 	"strings"
-
-	"k8s.io/apimachinery/pkg/util/sets"
-
-	"github.com/kcmenv/envtest-kcm/internal/deletions"
-)
-
-const (
-	// maxLines is the length after which each further section shows only its title and
-	// first entry. This keeps a report within about 40 lines.
-	maxLines        = 25
-	linesPerSection = 7
 )
 
 // A Topic is what one section of a Report is about.
@@ -28,115 +19,81 @@ const (
 	Broken Topic = iota
 	Operator
 	Habits
-	Refused
 	Missed
+	Refused
 	Stuck
 	Unready
 	Waiting
-	Races
 	Warnings
 	Deleted
 	Logged
 	Unknown
 )
 
-var titles = []string{
-	Broken:   "What broke in the cluster",
-	Operator: "What went wrong in the operator",
-	Habits:   "Habits that a real garbage collector breaks",
-	Refused:  "What RBAC refused",
-	Missed:   "Why requests got NotFound",
-	Stuck:    "What is stuck",
-	Unready:  "What is not ready",
-	Waiting:  "What is still being deleted",
-	Races:    "Requests that lost a race with the garbage collector",
-	Warnings: "Warning Events",
-	Deleted:  "What the controllers deleted",
-	Logged:   "Errors in the processes' logs",
-	Unknown:  "What is not known",
-}
+// Evidence is how much shows that an entry is why a test failed.
+type Evidence int
 
-var pastTitles = map[Topic]string{
-	Stuck:   "What was stuck at the end",
-	Unready: "What was not ready at the end",
-	Waiting: "What was still being deleted",
-}
+// The degrees of evidence, from the least.
+const (
+	// Afterwards is for what happened once the test had failed already.
+	Afterwards Evidence = iota - 1
+	NoEvidence
+	// Nearby is for trouble beside a poll that has stalled for no known reason, or with what a test read before its tear-down.
+	Nearby
+	// NotFound is for an object that a test asked for, as one does that waits for it to go.
+	NotFound
+	// FailedWrite is for an object that a request could not change. A tear-down or an operator may expect that.
+	FailedWrite
+	// Hurt is for what a test was waiting for when it failed or gave up, and for a part that is out of order.
+	Hurt
+)
 
 // An Entry is one finding. Its text may have several lines.
 type Entry struct {
-	Text string
-	Cure string `json:",omitempty"`
+	Topic    Topic
+	Evidence Evidence `json:",omitempty"`
+	Text     string
+	Cure     string `json:",omitempty"`
+	// Cause is the same for entries that can stand in for each other. If it is "", none can.
+	Cause string `json:",omitempty"`
 }
 
-// A Report holds findings by topic.
-type Report map[Topic][]Entry
+// A Report holds findings.
+type Report []Entry
 
-// Add adds an entry for each text.
-func (r Report) Add(topic Topic, texts ...string) {
+// entries returns an entry for each text.
+func entries(topic Topic, texts ...string) (r Report) {
 	for _, text := range texts {
-		r[topic] = append(r[topic], Entry{Text: text})
+		r = append(r, Entry{Topic: topic, Text: text})
 	}
+	return r
 }
 
-// AddHabit adds a habit, with its cure.
-func (r Report) AddHabit(habit deletions.Habit) {
-	topic := Habits
-	if habit.OftenHarmless {
-		topic = Races
-	}
-	r[topic] = append(r[topic], Entry{Text: habit.String(), Cure: habit.Cure})
-}
+// particulars matches what differs between objects that have the same trouble: quoted text, and
+// words that hold a number, a slash or a hyphen.
+var particulars = regexp.MustCompile(`"(\\.|[^"\\])*"|[^\s"]*[-/\d][^\s"]*`)
 
-// Texts returns those of a topic's entries.
-func (r Report) Texts(topic Topic) (texts []string) {
-	for _, entry := range r[topic] {
-		texts = append(texts, entry.Text)
-	}
-	return texts
-}
-
-// A Style is a way to format a Report.
-type Style int
-
-const (
-	// Short fits on a screen.
-	Short Style = iota
-	// Past is like Short, for clusters that have ended. Each entry under Stuck is about one cluster.
-	Past
-	// Whole leaves nothing out.
-	Whole
-)
-
-// Format returns the sections that have entries, or "" if there are none.
-func (r Report) Format(style Style) string {
-	var lines []string
-	cured := sets.New("")
-	for i, title := range titles {
-		topic, room := Topic(i), min(linesPerSection, maxLines-len(lines))
-		if style == Past {
-			title = cmp.Or(pastTitles[topic], title)
+// objectEntries is like entries, for lines of the form "Kind NAME: CAUSE".
+func objectEntries(topic Topic, lines ...string) Report {
+	r := entries(topic, lines...)
+	for i, line := range lines {
+		kind, _, _ := strings.Cut(line, " ")
+		if _, cause, found := strings.Cut(line, ": "); found {
+			r[i].Cause = kind + particulars.ReplaceAllString(cause, "")
 		}
-		// A chain of causes must not be cut short, because the one that matters is at its end.
-		whole := style == Whole || style == Short && topic == Stuck
-		var section []string
-		for j, entry := range r[topic] {
-			text := entry.Text
-			// Several objects often show the same habit, so give each cure only once.
-			if !cured.Has(entry.Cure) {
-				text += "\n  Cure: " + entry.Cure
-			}
-			if j == 0 {
-				section = []string{title + ":"}
-			} else if !whole && len(section)+strings.Count(text, "\n")+1 >= room {
-				section = append(section, fmt.Sprintf("  and %d more", len(r[topic])-j))
-				break
-			}
-			cured.Insert(entry.Cure)
-			for line := range strings.SplitSeq(text, "\n") {
-				section = append(section, "  "+line)
-			}
-		}
-		lines = append(lines, section...)
 	}
-	return strings.Join(lines, "\n")
+	return r
+}
+
+// with sets the evidence of every entry, and returns r.
+func (r Report) with(evidence Evidence) Report {
+	for i := range r {
+		r[i].Evidence = evidence
+	}
+	return r
+}
+
+// mentions reports whether any entry has a text within its own.
+func (r Report) mentions(text string) bool {
+	return slices.ContainsFunc(r, func(e Entry) bool { return strings.Contains(e.Text, text) })
 }

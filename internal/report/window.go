@@ -6,8 +6,8 @@ import (
 	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/process"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
@@ -34,7 +34,7 @@ type Window struct {
 func (b *Builder) Open(test scope.Test) Window {
 	ctx, cancel := context.WithTimeout(context.Background(), openPatience)
 	defer cancel()
-	w := b.open(test, "")
+	w := b.OpenNamespace(test, "")
 	if list, err := b.Client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource).List(ctx, metav1.ListOptions{Limit: 1}); err == nil {
 		w.version = kube.VersionOf(list.ResourceVersion)
 	}
@@ -47,10 +47,6 @@ func (b *Builder) OpenAtStart(test scope.Test) Window { return Window{Builder: b
 
 // OpenNamespace opens a window that covers only a namespace that the test has just created.
 func (b *Builder) OpenNamespace(test scope.Test, namespace string) Window {
-	return b.open(test, namespace)
-}
-
-func (b *Builder) open(test scope.Test, namespace string) Window {
 	// Audit events that are still unread belong to the previous test.
 	b.Record.CatchUp()
 	b.Record.BeginTest()
@@ -71,7 +67,13 @@ func (w Window) covers(namespace string) bool {
 	if w.Foreign {
 		return slices.Contains(w.Namespaces.Own(w.test), namespace)
 	}
-	return w.Namespaces.UsedBy(w.test)(namespace)
+	return w.Namespaces.UsedBy(w.test)(namespace) && !w.leftOver(namespace)
+}
+
+// leftOver reports whether an earlier test has deleted a namespace, and this one has not asked for it.
+func (w Window) leftOver(namespace string) bool {
+	itself := audit.RefOf(kube.Named(kube.NamespaceKind(), "", namespace))
+	return w.Record.NamespaceDeletedBefore(namespace, w.opened) && !w.Record.Polls().ReadSince(itself, w.opened)
 }
 
 // listed returns the namespaces to list, or "" for the whole cluster.
@@ -82,10 +84,10 @@ func (w Window) listed() []string {
 	return slices.DeleteFunc(w.scopes(), func(namespace string) bool { return namespace != "" && !w.covers(namespace) })
 }
 
-// home returns an object's namespace or, if the object is a Namespace, its name.
-func home(resource schema.GroupResource, namespace, name string) string {
-	if resource == kube.NamespaceKind().GroupResource() {
-		return name
+// home returns the namespace that a request is in or, if it is for a Namespace, that one.
+func home(ref audit.Ref) string {
+	if ref.Is("namespaces") {
+		return ref.Name
 	}
-	return namespace
+	return ref.Namespace
 }

@@ -11,6 +11,7 @@ import (
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 
 	"github.com/kcmenv/envtest-kcm/internal/operator"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
@@ -132,7 +133,7 @@ func (w *wait) panics() []string {
 func describeFailure(item operator.Item) string { return item.Describe(item.Failure) }
 
 func describeSlow(item operator.Item) string {
-	return fmt.Sprintf("%s has been reconciling %s for %s, and is here:\n%s", item.Controller(), item.Object(), operator.Span(item.Began), indent(item.Stack()))
+	return fmt.Sprintf("%s has been reconciling %s for %s, and is here:\n%s", item.Controller(), item.Object(), operator.Span(item.Began), printable.Indent(item.Stack()))
 }
 
 func describe(items []operator.Item, sentence func(operator.Item) string) (lines []string) {
@@ -148,8 +149,6 @@ func describe(items []operator.Item, sentence func(operator.Item) string) (lines
 	return lines
 }
 
-func indent(text string) string { return "  " + strings.ReplaceAll(text, "\n", "\n  ") }
-
 // fail returns an error that gives the causes, and what RBAC has refused the operator. It returns
 // nil if there is nothing to say.
 func (w *wait) fail(causes ...string) error {
@@ -163,7 +162,7 @@ func (w *wait) fail(causes ...string) error {
 	if len(causes) == 0 {
 		return nil
 	}
-	return errors.New("the operator does not settle:\n" + indent(strings.Join(causes, "\n")))
+	return errors.New("the operator does not settle:\n" + printable.Indent(strings.Join(causes, "\n")))
 }
 
 // timedOut returns the error for a wait whose time has run out while something was pending.

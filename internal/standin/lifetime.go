@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -43,10 +42,6 @@ func (r run) awaitEnd(ctx context.Context, launcher int) error {
 	}
 	if os.Getppid() == launcher {
 		return nil
-	}
-	// Keep etcd running while the API server's stand-in makes its final check for stuck objects.
-	if r.Name == binaries.Etcd {
-		r.link.awaitDismissal(ctx, lookPatience)
 	}
 	return errOrphaned
 }

@@ -1,7 +1,6 @@
 package standin
 
 import (
-	"context"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -12,15 +11,15 @@ import (
 	"time"
 
 	"github.com/kcmenv/envtest-kcm/internal/cure"
-	"github.com/kcmenv/envtest-kcm/internal/deletions"
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
 // sendPatience limits each send, so that a suspended Session cannot block the cluster.
 const sendPatience = time.Second
 
-// A message goes from a stand-in to its Session, as one line of JSON. Each entry of the deletion
-// log is sent as soon as it is made, because a launcher may stop the stand-in with SIGKILL.
+// A message goes from a stand-in to its Session, as one line of JSON. Each finding
+// is sent as soon as it is made, because a launcher may stop the stand-in with SIGKILL.
 type message struct {
 	// Launched is set in the first message from an API server's stand-in. Folder is then
 	// the launcher's working directory, which for a Go test is the package's folder.
@@ -28,9 +27,10 @@ type message struct {
 	Folder   string `json:",omitempty"`
 	// Failed is set if the stand-in ends with an error.
 	Failed bool `json:",omitempty"`
-	// Text is shown at once, and Found only if the command fails.
-	Text  string        `json:",omitempty"`
-	Found report.Report `json:",omitempty"`
+	// Text is shown at once, and Found only if the command fails. Found replaces what this stand-in
+	// has sent with the same Key before.
+	Text, Key string        `json:",omitempty"`
+	Found     report.Report `json:",omitempty"`
 }
 
 // A link carries a stand-in's messages to the user, through the Session if there is one.
@@ -38,6 +38,8 @@ type link struct {
 	launcher int
 	// dismissed is closed once the Session's command has ended.
 	dismissed chan struct{}
+	// shown holds the findings that have been shown without a Session.
+	shown sync.Map
 
 	mu   sync.Mutex
 	conn net.Conn
@@ -72,16 +74,6 @@ func (l *link) isDismissed() bool {
 		return true
 	default:
 		return false
-	}
-}
-
-func (l *link) awaitDismissal(ctx context.Context, patience time.Duration) {
-	if l.connected() {
-		select {
-		case <-ctx.Done():
-		case <-l.dismissed:
-		case <-time.After(patience):
-		}
 	}
 }
 
@@ -134,19 +126,18 @@ func (l *link) show(text string) {
 	}
 }
 
-func (l *link) note(topic report.Topic, text string) {
-	l.send(message{Found: report.Report{topic: {{Text: text}}}})
-}
-
-// Action implements deletions.Listener.
-func (l *link) Action(action deletions.Action) { l.note(report.Deleted, action.String()) }
-
-// Habit implements deletions.Listener. Without a Session, nothing will learn whether the tests
-// fail, so a habit is shown at once, unless it is often harmless.
-func (l *link) Habit(h deletions.Habit) {
-	found := report.Report{}
-	found.AddHabit(h)
-	if !l.send(message{Found: found}) && !h.OftenHarmless {
-		l.show(cure.ForShell(fmt.Sprintf("kcmenv: %s; cure: %s\n", h, h.Cure)))
+// report sends findings to the Session. Without one, nothing will learn whether the tests fail. So
+// what the garbage collector has surely done to a test is shown at once, and the rest is dropped.
+func (l *link) report(key string, found report.Report) {
+	if l.send(message{Key: key, Found: found}) {
+		return
+	}
+	for _, e := range found {
+		if e.Topic != report.Habits && (e.Topic != report.Missed || e.Evidence != report.Hurt) {
+			continue
+		}
+		if _, repeated := l.shown.LoadOrStore(e.Text, true); !repeated {
+			l.show(cure.ForShell(printable.Cap(fmt.Sprintf("kcmenv: %s; cure: %s\n", e.Text, e.Cure))))
+		}
 	}
 }

@@ -32,11 +32,17 @@ const (
 type Session struct {
 	// Variables are to be added to the command's environment.
 	Variables []string
+	// Folder holds the stand-ins.
+	Folder string
 
 	guard     *process.Guard
 	listener  *net.UnixListener
 	accepting chan struct{}
 	stderr    io.Writer
+	// artifacts is the folder for the uncut report, or "".
+	artifacts string
+	// outer is the socket of the Session that this one runs under, or "".
+	outer string
 
 	mu      sync.Mutex
 	callers []*caller
@@ -51,8 +57,6 @@ type Session struct {
 type caller struct {
 	conn *net.UnixConn
 	gone chan struct{}
-	// apiServer is set for an API server's stand-in. Session.mu guards it.
-	apiServer bool
 }
 
 // NewSession checks the settings, and prepares the stand-ins. Their messages go to stderr.
@@ -67,15 +71,15 @@ func NewSession(settings Settings, stderr io.Writer) (_ *Session, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &Session{stderr: stderr, accepting: make(chan struct{}), shown: map[string]bool{}}
+	s := &Session{stderr: stderr, accepting: make(chan struct{}), shown: map[string]bool{}, summary: newSummary(), artifacts: cfg.Artifacts}
 	if s.guard, err = process.NewGuard("", "kcmenv-"); err != nil {
 		return nil, fmt.Errorf("make a temporary folder: %w; set TMPDIR to a writable one", err)
 	}
-	dir := filepath.Join(s.guard.Dir(), "stand-ins")
+	dir := filepath.Join(s.guard.Dir(), binaries.InjectFolder)
 	if s.listener, err = s.guard.Listen("inject"); err != nil {
 		return nil, errors.Join(err, s.guard.Close())
 	}
-	settings.Socket = s.listener.Addr().String()
+	s.Folder, s.outer, settings.Socket = dir, settings.Socket, s.listener.Addr().String()
 	s.Variables, err = binaries.LinkStandIns(dir, program, cfg.Getenv)
 	if err := errors.Join(err, settings.write(dir)); err != nil {
 		return nil, errors.Join(err, s.listener.Close(), s.guard.Close())
@@ -94,12 +98,12 @@ func (s *Session) accept() {
 		c := &caller{conn: conn, gone: make(chan struct{})}
 		s.mu.Lock()
 		s.callers = append(s.callers, c)
+		go s.listen(c, len(s.callers))
 		s.mu.Unlock()
-		go s.listen(c)
 	}
 }
 
-func (s *Session) listen(c *caller) {
+func (s *Session) listen(c *caller, number int) {
 	defer close(c.gone)
 	defer c.conn.Close()
 	folder := ""
@@ -109,15 +113,17 @@ func (s *Session) listen(c *caller) {
 			return
 		}
 		s.mu.Lock()
-		if s.failed = s.failed || m.Failed; m.Launched {
-			c.apiServer, folder = true, m.Folder
+		s.failed = s.failed || m.Failed
+		if m.Launched {
+			folder = m.Folder
+			s.summary.folders.Insert(folder)
 		}
 		if headline, _, _ := strings.Cut(m.Text, "\n"); m.Text != "" && !s.shown[headline] {
 			s.shown[headline] = true
 			fmt.Fprint(s.stderr, m.Text)
 		}
-		if c.apiServer {
-			s.summary.add(folder, m.Found)
+		if m.Key != "" {
+			s.summary.set(source{standIn: number, folder: folder, key: m.Key}, m.Found)
 		}
 		s.mu.Unlock()
 	}
@@ -129,20 +135,17 @@ func (s *Session) End() error {
 	_ = s.listener.SetDeadline(time.Now().Add(lateArrivals)) // It fails only for a closed listener.
 	<-s.accepting
 	deadline := time.Now().Add(endPatience)
-	// Stop the API servers first, because their final check for stuck objects needs etcd.
-	for _, onlyAPIServers := range []bool{true, false} {
-		var dismissed []*caller
-		s.mu.Lock()
-		for _, c := range s.callers {
-			if c.apiServer || !onlyAPIServers {
-				_, _ = c.conn.CloseWrite(), c.conn.SetReadDeadline(deadline) // They fail if it has gone.
-				dismissed = append(dismissed, c)
-			}
-		}
-		s.mu.Unlock()
-		for _, c := range dismissed {
-			<-c.gone
-		}
+	for _, c := range s.callers {
+		_, _ = c.conn.CloseWrite(), c.conn.SetReadDeadline(deadline) // They fail if it has gone.
+	}
+	for _, c := range s.callers {
+		<-c.gone
+	}
+	// The outer Session must not complain that nothing was launched.
+	if s.Launched() {
+		outer := dial(s.outer, os.Getppid())
+		outer.send(message{Launched: true})
+		outer.close()
 	}
 	return errors.Join(s.listener.Close(), s.guard.Close())
 }
@@ -152,4 +155,4 @@ func (s *Session) End() error {
 func (s *Session) Launched() bool { return len(s.summary.folders) > 0 || s.failed }
 
 // Report returns what happened in the clusters, or "" if nothing did. Call it after End.
-func (s *Session) Report() string { return s.summary.String() }
+func (s *Session) Report() string { return s.summary.text(s.artifacts) }

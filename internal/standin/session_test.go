@@ -18,9 +18,9 @@ func TestASessionHearsItsStandIns(t *testing.T) {
 		launched bool
 		report   string
 	}{
-		"only etcd's":       {[]message{{Found: report.Report{report.Deleted: {{Text: "unheard"}}}}}, false, ""},
+		"only etcd's":       {[]message{{}}, false, ""},
 		"one that failed":   {[]message{{Failed: true}}, true, ""},
-		"an API server's":   {[]message{{Launched: true}, {Found: report.Report{report.Races: {{Text: "lost", Cure: "wait"}}}}}, true, "lost\n    Cure: wait"},
+		"an API server's":   {[]message{{Launched: true}, {Key: "k", Found: report.Report{{Text: "lost", Cure: "wait"}}}}, true, "lost\n    Cure: wait"},
 		"one that is quiet": {[]message{{Launched: true}}, true, ""},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -58,6 +58,6 @@ func TestASessionHearsItsStandIns(t *testing.T) {
 }
 
 func TestABadSettingFailsBeforeTheCommandRuns(t *testing.T) {
-	_, err := NewSession(Settings{Controllers: "gcc"}, os.Stderr)
+	_, err := NewSession(Settings{Controllers: []string{"gcc"}}, os.Stderr)
 	kit.WantError(t, err, "--controllers", `unknown controller "gcc"`)
 }

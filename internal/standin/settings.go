@@ -21,11 +21,22 @@ const settingsFile = "settings.json"
 // Settings are the flags of "kcmenv inject". Stand-ins in a folder made by "kcmenv use
 // --inject" have no settings.
 type Settings struct {
-	Controllers, Version, Logs               string
+	// Controllers holds lists, each of which is applied on top of the one before.
+	Controllers                              []string
+	Version, Logs                            string
 	Nodes                                    int
 	FastNamespaceDeletion, FinishPodDeletion bool
-	// Socket is the path of the Session's socket. NewSession fills it in.
+	// Socket is the path of the Session's socket. NewSession replaces any outer Session's with its own.
 	Socket string
+}
+
+// OuterSettings returns those of the "kcmenv inject" that this process runs under, or the zero value.
+func OuterSettings(variables config.Variables) (Settings, error) {
+	outer, found := binaries.FindStandIn(variables.Getenv("TEST_ASSET_KUBE_APISERVER"))
+	if !found {
+		return Settings{}, nil
+	}
+	return readSettings(outer.Dir)
 }
 
 func (s Settings) write(dir string) error {
@@ -48,7 +59,7 @@ func (s Settings) fields(defaultIndexURL string) config.Fields {
 		Mode: config.Injected, StartTimeout: startPatience,
 		Nodes: s.Nodes, FastNamespaceDeletion: s.FastNamespaceDeletion, FinishPodDeletion: s.FinishPodDeletion,
 		Binaries: binaries.Request{Download: s.Version != "", Version: s.Version}, DefaultIndexURL: defaultIndexURL,
-		Manager: config.Manager{Controllers: []string{s.Controllers}, Args: envtest.EmptyArguments()},
-		Extras:  config.Extras{Verb: "inject", Artifacts: s.Logs},
+		Manager: config.Manager{Args: envtest.EmptyArguments()},
+		Extras:  config.Extras{Verb: "inject", Artifacts: s.Logs, FlagLists: s.Controllers},
 	}
 }

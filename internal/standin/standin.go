@@ -34,9 +34,7 @@ const (
 	// time-out of its own. Also, the launcher's tests may already be running, and causing
 	// restarts of the garbage collector, while the controllers are still starting.
 	startPatience = 10 * time.Minute
-	// lookPatience limits the final check for stuck objects, which delays the launcher's Stop.
-	lookPatience = 3 * time.Second
-	etcdPatience = 5 * time.Second
+	etcdPatience  = 5 * time.Second
 )
 
 // A run is one launch of a stand-in.
@@ -59,7 +57,7 @@ func Run(ctx context.Context, s binaries.StandIn, args []string, defaultIndexURL
 	defer r.link.close()
 	if err == nil {
 		fields := settings.fields(defaultIndexURL)
-		fields.Logger, fields.Listener = logging.Lines(r.link, false), r.link
+		fields.Logger = logging.Lines(r.link, false)
 		r.config, err = config.Read(fields)
 	}
 	if err == nil {
@@ -138,20 +136,9 @@ func (r run) locate(ctx context.Context) (string, error) {
 
 func (r run) serveAPI(ctx context.Context, binary string) error {
 	if r.given.Decided(flags.AuditFlags()...) {
-		r.link.note(report.Unknown, plane.Unrecorded)
+		r.link.report("audit", report.Report{{Topic: report.Unknown, Text: plane.Unrecorded}})
 	}
-	return cluster.Inject(ctx, r.config, binary, r.args, func(c *cluster.Cluster) {
-		if !r.link.connected() {
-			return
-		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookPatience)
-		defer cancel()
-		// Report unready workloads only with simulated nodes, since without them nearly
-		// every suite ends with some. The error is ignored: if etcd was stopped first,
-		// there is nothing to report.
-		found, _ := c.Reports().Survey(ctx, report.Scope{Unready: r.config.HasNodes(), Brief: true})
-		r.link.send(message{Found: found})
-	})
+	return cluster.Inject(ctx, r.config, binary, r.args, r.attend)
 }
 
 func (r run) serveEtcd(ctx context.Context, binary string) (err error) {
@@ -174,5 +161,11 @@ func (r run) serveEtcd(ctx context.Context, binary string) (err error) {
 	if err != nil {
 		return err
 	}
-	return running.WaitOrTerminate(ctx, etcdPatience)
+	needed, release := context.WithCancel(context.WithoutCancel(ctx))
+	defer release()
+	defer context.AfterFunc(ctx, func() {
+		awaitLastLooks(r.given.Value("listen-client-urls"))
+		release()
+	})()
+	return running.WaitOrTerminate(needed, etcdPatience)
 }

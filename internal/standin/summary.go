@@ -1,90 +1,95 @@
 package standin
 
 import (
-	"cmp"
+	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path/filepath"
 	"slices"
 	"strings"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/report"
 )
 
-// shownFolders keeps the report short when many packages have had a cluster.
-const shownFolders = 3
-
-// A summary is what the stand-ins have reported, grouped by their launchers' working
-// directories. There is no way to know which launcher's tests failed, so the folders with
-// habits (see deletions.Habit) or stuck objects are printed first.
-type summary struct{ folders []*folder }
-
-type folder struct {
-	path  string
-	found report.Report
+// A summary is what the API servers' stand-ins have reported.
+type summary struct {
+	// folders holds their launchers' working directories.
+	folders sets.Set[string]
+	order   []source
+	found   map[source]report.Report
 }
 
-func (s *summary) add(path string, found report.Report) {
-	i := slices.IndexFunc(s.folders, func(f *folder) bool { return f.path == path })
-	if i < 0 {
-		i = len(s.folders)
-		s.folders = append(s.folders, &folder{path: path, found: report.Report{}})
+// A source is one key of one stand-in.
+type source struct {
+	standIn     int
+	folder, key string
+}
+
+func newSummary() summary {
+	return summary{folders: sets.New[string](), found: map[source]report.Report{}}
+}
+
+func (s *summary) set(from source, found report.Report) {
+	if _, known := s.found[from]; !known {
+		s.order = append(s.order, from)
 	}
-	all := s.folders[i].found
-	for topic, entries := range found {
-		switch {
-		// One cluster's causes form a chain. Join them into one entry, so that they are not cut short.
-		case topic == report.Stuck:
-			all.Add(topic, strings.Join(found.Texts(topic), "\n"))
-		case topic == report.Unknown && slices.Equal(all[topic], entries):
-		default:
-			all[topic] = append(all[topic], entries...)
+	s.found[from] = found
+}
+
+// report returns all the findings, the latest first. If they come from several folders, each names its own.
+func (s *summary) report() (all report.Report) {
+	for _, from := range slices.Backward(s.order) {
+		for _, e := range s.found[from] {
+			if s.folders.Len() > 1 {
+				e.Text = fmt.Sprintf("[%s] %s", folderName(from.folder), e.Text)
+			}
+			all = append(all, e)
 		}
 	}
+	return all
 }
 
-func (f *folder) suspicion() (score int) {
-	for _, topic := range []report.Topic{report.Habits, report.Stuck, report.Races, report.Unready} {
-		score = 2*score + min(len(f.found[topic]), 1)
-	}
-	return score
-}
-
-func (f *folder) text() string {
-	found := maps.Clone(f.found)
-	found[report.Deleted] = slices.Clone(found[report.Deleted])
-	slices.Reverse(found[report.Deleted])
-	return found.Format(report.Past)
-}
-
-// name returns the folder's path, relative to the working directory if it is inside that.
-func (f *folder) name() string {
+// folderName returns a folder's path, relative to the working directory if it is inside that.
+func folderName(path string) string {
 	here, _ := os.Getwd() // Without it, the whole path is shown.
-	if relative, err := filepath.Rel(here, f.path); err == nil && filepath.IsLocal(relative) {
+	if relative, err := filepath.Rel(here, path); err == nil && filepath.IsLocal(relative) {
 		return printable.Name(relative)
 	}
-	return printable.Name(f.path)
+	return printable.Name(path)
 }
 
-func (s *summary) String() string {
-	folders := slices.DeleteFunc(slices.Clone(s.folders), func(f *folder) bool { return f.text() == "" })
-	slices.SortStableFunc(folders, func(a, b *folder) int { return cmp.Compare(b.suspicion(), a.suspicion()) })
-	var text strings.Builder
-	var omitted []string
-	for i, f := range folders {
-		switch {
-		case i >= shownFolders:
-			omitted = append(omitted, f.name())
-		case len(s.folders) == 1:
-			fmt.Fprintf(&text, "kcmenv: what happened while the command ran\n%s\n", f.text())
-		default:
-			fmt.Fprintf(&text, "kcmenv: what happened in the clusters of %s\n%s\n", f.name(), f.text())
-		}
+// text returns the report, or "" if nothing happened. If that leaves anything out, text writes all of
+// it to a new file in dir, which is the temporary folder if it is "".
+func (s *summary) text(dir string) string {
+	const headline = "kcmenv: what happened while the command ran, with the likeliest causes first\n"
+	all := s.report()
+	if len(all) == 0 {
+		return ""
 	}
-	if len(omitted) > 0 {
-		fmt.Fprintf(&text, "kcmenv: for the reports of %s, run those tests by themselves\n", strings.Join(omitted, ", "))
+	brief, uncut := all.Format(report.Summary), all.Format(report.Uncut)
+	if sameLines(brief, uncut) {
+		return headline + brief + "\n"
 	}
-	return text.String()
+	path, err := writeNew(dir, cure.ForShell(headline+uncut+"\n"))
+	if err != nil {
+		return fmt.Sprintf("%s%s\nkcmenv: the uncut report could not be written: %v\n", headline, brief, err)
+	}
+	return fmt.Sprintf("%s%s\nkcmenv: the uncut report is in %s\n", headline, brief, path)
+}
+
+func sameLines(a, b string) bool {
+	return sets.New(strings.Split(a, "\n")...).Equal(sets.New(strings.Split(b, "\n")...))
+}
+
+func writeNew(dir, text string) (path string, _ error) {
+	file, err := os.CreateTemp(dir, "kcmenv-report-*.txt")
+	if err != nil {
+		return "", err
+	}
+	_, err = file.WriteString(text)
+	return file.Name(), errors.Join(err, file.Close())
 }

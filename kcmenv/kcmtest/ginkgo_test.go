@@ -4,9 +4,11 @@ import (
 	"encoding/json"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
+	"github.com/kcmenv/envtest-kcm/internal/printable"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 )
 
@@ -26,27 +28,32 @@ var lessons = map[string]lesson{
 
 type spec struct{ LeafNodeType, LeafNodeText, State, CapturedGinkgoWriterOutput string }
 
-func runGinkgo(t *testing.T, args ...string) []spec {
+// runGinkgo runs a suite in testdata/ginkgo, below any command that wrapper has. It also returns the standard error.
+func runGinkgo(t *testing.T, wrapper []string, args ...string) (_ []spec, stderr string) {
 	dir := t.TempDir()
-	ginkgo := exec.Command("go", append([]string{"tool", "ginkgo", "--no-color", "--randomize-all", "--json-report=report.json", "--output-dir=" + dir}, args...)...)
+	command := slices.Concat(wrapper, []string{"go", "tool", "ginkgo", "--no-color", "--randomize-all", "--json-report=report.json", "--output-dir=" + dir}, args)
+	ginkgo := exec.Command(command[0], command[1:]...)
 	// GOFLAGS may name another go.mod, for this module.
 	ginkgo.Dir, ginkgo.Env = filepath.Join(kit.Root(), "testdata", "ginkgo"), append(ginkgo.Environ(), "GOFLAGS=")
-	output, _ := ginkgo.CombinedOutput() // The specs fail on purpose.
+	var output, errOutput strings.Builder
+	ginkgo.Stdout, ginkgo.Stderr = &output, &errOutput
+	_ = ginkgo.Run() // The specs fail on purpose.
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Logf("%s", output)
+			t.Logf("%s\n%s", printable.Cap(output.String()), &errOutput)
 		}
 	})
 	var suites []struct{ SpecReports []spec }
 	kit.Must(t, json.Unmarshal([]byte(kit.ReadFile(t, filepath.Join(dir, "report.json"))), &suites))
-	return suites[0].SpecReports
+	return suites[0].SpecReports, errOutput.String()
 }
 
 func TestGinkgo(t *testing.T) {
 	for mode, args := range map[string][]string{"serial": nil, "parallel": {"-p", "--procs=2"}} {
 		t.Run(mode, func(t *testing.T) {
 			ran := 0
-			for _, s := range runGinkgo(t, args...) {
+			specs, _ := runGinkgo(t, nil, args...)
+			for _, s := range specs {
 				output := s.CapturedGinkgoWriterOutput
 				own, teaches := lessons[s.LeafNodeText]
 				if fails := teaches || strings.HasPrefix(s.LeafNodeText, "fails"); s.State != map[bool]string{true: "failed", false: "passed"}[fails] {

@@ -66,36 +66,41 @@ func Start(t T, env *kcmenv.Environment) *rest.Config {
 // ReportOnFailure logs a report of what happened in the cluster if the test fails. Call it
 // at the start of a test or spec, for example in a top-level BeforeEach.
 //
-// The report is logged in the test's cleanup and covers the time that the test ran. It lists what
-// RBAC refused, what the controllers deleted and why, Warning Events, and what is stuck or not
-// ready, with the likeliest cause of the failure first. It leaves out namespaces that [Namespace]
-// created for other tests, and anything already reported for this test.
+// The report is logged in the test's cleanup, but shows the cluster as it was when the test failed,
+// before any tear-down. It lists what RBAC refused, what the controllers deleted and why, Warning
+// Events, and what is stuck or not ready. It begins with what the test asked for last. It leaves out
+// namespaces that [Namespace] created for other tests, and anything already reported for this test.
 func ReportOnFailure(t T, env *kcmenv.Environment) {
 	t.Helper()
 	c := running(t, env, "ReportOnFailure")
 	if c == nil {
 		return
 	}
-	window := c.Reports().Open(testOf(t))
+	failure := awaitFailure(t, c, c.Reports().Open(testOf(t)))
 	t.Cleanup(func() {
 		t.Helper()
-		// A test may have stopped the environment and started it again.
-		if now, err := access.Cluster(env); now == c {
-			reportIfFailed(t, c, window)
-		} else if err == nil {
-			reportIfFailed(t, now, now.Reports().OpenAtStart(testOf(t)))
+		// A test may have stopped the environment, and perhaps started it again.
+		now, err := access.Cluster(env)
+		switch seen := failure.Close(); {
+		case seen || now == c:
+			reportIfFailed(t, failure)
+		case err == nil:
+			reportIfFailed(t, awaitFailure(t, now, now.Reports().OpenAtStart(testOf(t))))
 		}
 	})
 }
 
-func reportIfFailed(t T, c *cluster.Cluster, window report.Window) {
+func awaitFailure(t T, c *cluster.Cluster, window report.Window) *report.Failure {
+	return window.AwaitFailure(t.Failed, func() (context.Context, context.CancelFunc) { return limit(t, c) })
+}
+
+func reportIfFailed(t T, failure *report.Failure) {
 	t.Helper()
+	failure.Close()
 	if !t.Failed() {
 		return
 	}
-	ctx, cancel := limit(t, c)
-	defer cancel()
-	if text := window.Report(ctx, testOf(t)); text != "" {
+	if text := failure.Report(testOf(t)); text != "" {
 		t.Logf("%s", text)
 	}
 }

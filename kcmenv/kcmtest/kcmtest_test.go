@@ -86,7 +86,7 @@ func TestHelpers(t *testing.T) {
 		c.Cascade("default")
 		suite.failed = true
 		suite.end()
-		kit.WantText(t, suite.output.String(), "powerless may not list pods", "garbage collector: configmaps default/child-of-owner-")
+		kit.WantText(t, suite.output.String(), "powerless may not list pods", "configmaps default/child-of-owner-", "the garbage collector had already deleted it")
 		kit.WantError(t, env.Reset(t.Context()), "not running")
 	})
 }

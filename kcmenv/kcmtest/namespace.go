@@ -39,7 +39,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 		t.Fatalf("create a namespace: %v", err)
 		return ""
 	}
-	window := c.Reports().OpenNamespace(testOf(t), namespace.Name)
+	failure := awaitFailure(t, c, c.Reports().OpenNamespace(testOf(t), namespace.Name))
 	t.Cleanup(func() {
 		t.Helper()
 		defer c.Namespaces().End(namespace.Name)
@@ -47,13 +47,13 @@ func Namespace(t T, env *kcmenv.Environment) string {
 		if !stillThere(env, c) {
 			return // The namespace disappeared with its cluster.
 		}
-		reportIfFailed(t, c, window)
+		reportIfFailed(t, failure)
 		// A refusal that is older than the namespace would last longer, and could hold up a finalizer.
 		c.Operator().LiftAll(testOf(t))
 		ctx, cancel := limit(t, c)
 		defer cancel()
 		if err := c.RemoveNamespace(ctx, namespace); err != nil {
-			t.Errorf("delete the test's namespace: %s", window.Abridge(err.Error(), testOf(t)))
+			t.Errorf("delete the test's namespace: %s", failure.Abridge(err.Error(), testOf(t)))
 		}
 	})
 	if err := c.AwaitNamespace(ctx, namespace.Name); err != nil {

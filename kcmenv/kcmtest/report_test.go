@@ -46,6 +46,14 @@ func wantOnceInOrder(t *testing.T, text string, parts ...string) {
 	}
 }
 
+// wantOnce is for entries whose order depends on how long ago they happened.
+func wantOnce(t *testing.T, text string, parts ...string) {
+	t.Helper()
+	for _, part := range parts {
+		wantOnceInOrder(t, text, part)
+	}
+}
+
 func addPendingPods(t *testing.T, c kit.Client, ns string, count int) {
 	labels := map[string]string{"app": "web"}
 	web := &appsv1.Deployment{ObjectMeta: kit.Meta(ns, "web"), Spec: appsv1.DeploymentSpec{
@@ -110,9 +118,9 @@ func TestAReportHasWhatHappenedDuringItsTestAndNothingElse(t *testing.T) {
 	defer makeTrouble(t, c, "by-hand", 1)()
 
 	report := failing.fail()
+	wantOnce(t, report, `powerless may not delete secrets "secret-0"`, "Pending", "Deployment by-hand/web: 0 of 1 replicas are ready")
 	wantOnceInOrder(t, report,
-		"by-hand/fixture-0", "create a real owner", `powerless may not delete secrets "secret-0"`, `by-hand/held-0: finalizer "example.com/cleanup" remains`,
-		"Pending", "Deployment by-hand/web: 0 of 1 replicas are ready", "Widget by-hand/widget-0: Wobbly: it wobbles", "by-hand/child-0: deleted: owner ConfigMap owner")
+		"by-hand/fixture-0", "create a real owner", `by-hand/held-0: finalizer "example.com/cleanup" remains`, "Widget by-hand/widget-0: Wobbly: it wobbles", "by-hand/child-0: deleted: owner ConfigMap owner")
 	wantNone(t, report, "earlier", "sibling", "etcd", "kube-apiserver")
 
 	freeSibling()
@@ -166,7 +174,7 @@ func TestNothingIsPrintedTwice(t *testing.T) {
 		kit.WantError(t, kit.NewClient(t, account).List(t.Context(), &corev1.NodeList{}), "forbidden")
 		u.deadline = time.Now().Add(10 * time.Second)
 		output := u.fail()
-		wantOnceInOrder(t, output, "blind may not list nodes", "never existed", "may not delete secrets", "held-0: finalizer", "Pending", "Wobbly", "child-0: deleted", "is still terminating")
+		wantOnce(t, output, "blind may not list nodes", "never existed", "may not delete secrets", "held-0: finalizer", "Pending", "Wobbly", "child-0: deleted", "is still terminating")
 		wantNone(t, output, "namespace "+empty+" is being deleted")
 		free()
 	}
@@ -182,7 +190,7 @@ func TestTheLastNotFoundComesFirstWithItsHint(t *testing.T) {
 	owner := c.Add(kit.ConfigMap(ns, "owner"))
 	c.Remove(owner, metav1.DeletePropagationForeground)
 	c.AwaitGone(owner)
-	wantOnceInOrder(t, u.fail(), "Why requests got NotFound", ns+"/owner: finalizer removed", "PauseGC", "Pending")
+	wantOnceInOrder(t, u.fail(), "What was asked for too late", ns+"/owner: a request to get it got NotFound", "PauseGC", "Pending")
 }
 
 func TestPendingPodsAreNamedWhenMadeEarlierOrAlreadyTornDown(t *testing.T) {
@@ -199,7 +207,7 @@ func TestPendingPodsAreNamedWhenMadeEarlierOrAlreadyTornDown(t *testing.T) {
 	tidy := &usersTest{name: "tidy"}
 	kcmtest.ReportOnFailure(tidy, shared)
 	kit.Must(t, shared.DeleteAndWait(t.Context(), web))
-	kit.WantText(t, tidy.fail(), "Pod ordered/web-", "and 1 more: was still Pending when it was deleted")
+	kit.WantText(t, tidy.fail(), "pods ordered/web-", "never started before it was deleted", "set Nodes")
 }
 
 func TestAReportOnAnExistingClusterKeepsToTheTestsNamespaces(t *testing.T) {
@@ -259,4 +267,30 @@ func TestReportWithNodesGivesWhatHoldsEachPod(t *testing.T) {
 	report := u.fail()
 	kit.WantText(t, report, "and 1 more: Running; held in the state CrashLoopBackOff", "secretive: Pending; FailedMount: ", `secret "key" not found`)
 	wantNone(t, report, "no scheduler", "delete the test's namespace", "RBAC")
+}
+
+func TestAReportShowsTheClusterAsItWasWhenTheTestFailed(t *testing.T) {
+	env, c := useNodes(t)
+	for name, tearDown := range map[string]func(pod, secret client.Object){
+		"by a client": func(_, secret client.Object) { c.Remove(secret) },
+		"by a helper": func(pod, _ client.Object) { kit.Must(t, env.DeleteAndWait(t.Context(), pod)) },
+	} {
+		u := &usersTest{name: name}
+		ns := kcmtest.Namespace(u, env)
+		secret, pod := c.Add(&corev1.Secret{ObjectMeta: kit.Meta(ns, "password")}), kit.Pod(ns, "web")
+		for _, name := range []string{"password", "misspelt"} {
+			kit.Mount(&pod.Spec, name, corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: name}})
+		}
+		c.AwaitWarning(c.Add(pod), "FailedMount")
+		u.failed = true
+		tearDown(pod, secret)
+
+		// A Go test can go on, and fail again.
+		fixture := kit.ConfigMap(ns, "fixture")
+		fixture.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: "invented", UID: "1234"}}
+		c.AwaitGone(c.Add(fixture))
+		report := u.fail()
+		wantOnceInOrder(t, report, "/web: Pending; FailedMount", "never existed")
+		wantNone(t, report, `"password" not found`)
+	}
 }

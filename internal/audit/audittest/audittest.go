@@ -92,6 +92,20 @@ func Failed(e audit.Event, code int) audit.Event {
 	return e
 }
 
+// At returns e as a request that was made at a time.
+func At(e audit.Event, at time.Time) audit.Event {
+	e.RequestReceivedTimestamp, e.StageTimestamp = at, at
+	return e
+}
+
+// Poll returns the events of a read that is repeated every tenth of a second from now on.
+func Poll(read audit.Event, times int) (events []audit.Event) {
+	for i := range times {
+		events = append(events, At(read, read.StageTimestamp.Add(time.Duration(i)*100*time.Millisecond)))
+	}
+	return events
+}
+
 // Begun returns the event for the start of a request.
 func Begun(e audit.Event) audit.Event {
 	e.Stage = "RequestReceived"

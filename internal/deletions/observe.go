@@ -8,14 +8,11 @@ import (
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
+	corev1 "k8s.io/api/core/v1"
+
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
-)
-
-const (
-	collectorActor = "garbage collector"
-	namespaceActor = "namespace controller"
 )
 
 // observeAction turns a controller's request into an entry in the deletion log.
@@ -24,17 +21,12 @@ func (r *Record) observeAction(e *audit.Event) {
 	case !e.Succeeded() || e.DryRun || e.ObjectRef.Resource == "":
 	case announced:
 		r.add(action)
-	case e.Creates():
-		r.noteWrite(e.ObjectRef, true)
-		r.observeCreate(e)
 	case e.User.Username == kube.CollectorUser:
 		r.observeCollector(e)
 	case e.ByNamespaceController():
 		r.observeNamespaceController(e)
 	case e.ByController():
 		r.observeOtherController(e)
-	case e.Verb == "update" || e.Verb == "patch":
-		r.noteWrite(e.ObjectRef, false)
 	}
 }
 
@@ -44,28 +36,28 @@ func newAction(actor, verb string, ref audit.Ref, reason string) Action {
 
 func (r *Record) addForNamespace(verb string, ref audit.Ref, reason string) {
 	action := newAction(namespaceActor, verb, ref, reason)
-	action.asked, _ = r.history.namespaceDeleted.get(cmp.Or(ref.Namespace, ref.Name))
+	action.asked, _ = r.history.namespaceDeleted.Get(cmp.Or(ref.Namespace, ref.Name))
 	r.add(action)
 }
 
 func (r *Record) observeCollector(e *audit.Event) {
 	ref := e.ObjectRef
-	before, _ := r.read.get(ref)
+	before, _ := r.read.Get(ref)
 	switch e.Verb {
 	case "get":
 		meta := e.Response().Metadata
-		r.read.put(ref, meta)
+		r.read.Put(ref, meta)
 		if meta.DeletionTimestamp != "" && slices.Contains(meta.Finalizers, metav1.FinalizerDeleteDependents) {
-			r.owners.foreground.put(meta.UID, true)
+			r.owners.foreground.Put(meta.UID, true)
 		}
 	case "delete":
 		action := newAction(collectorActor, Deleted, ref, "")
-		action.uid = before.UID
+		action.uid, action.lingers = before.UID, e.Response().Metadata.Holds()
 		r.history.noteCollected(ref, before)
-		r.addForOwners(e, action, before.OwnerReferences, "")
+		r.addForOwners(action, before.OwnerReferences, "")
 	case "patch":
 		after := e.Response().Metadata
-		r.read.put(ref, after)
+		r.read.Put(ref, after)
 		patch := string(e.RequestObject)
 		switch {
 		case strings.Contains(patch, `"finalizers"`):
@@ -74,7 +66,7 @@ func (r *Record) observeCollector(e *audit.Event) {
 			if slices.Contains(before.Finalizers, metav1.FinalizerOrphanDependents) && !slices.Contains(kept, metav1.FinalizerOrphanDependents) {
 				action.Reason = fmt.Sprintf("%q: the dependents of UID %s are orphaned", metav1.FinalizerOrphanDependents, after.UID)
 			}
-			action.uid = after.UID
+			action.uid, action.lingers = after.UID, len(kept) > 0
 			r.add(action)
 		case strings.Contains(patch, `"ownerReferences"`):
 			r.observeRelease(e, before, after)
@@ -93,7 +85,7 @@ func (r *Record) observeRelease(e *audit.Event, before, after audit.Meta) {
 	patched := e.Request().Metadata.OwnerReferences
 	switch {
 	case before.UID == after.UID && len(removed) > 0 && len(after.OwnerReferences) > 0:
-		r.addForOwners(e, action, removed, ", and another owner remains")
+		r.addForOwners(action, removed, ", and another owner remains")
 	case len(patched) > 0 && strings.Contains(string(e.RequestObject), `"$patch"`):
 		action.Reason = fmt.Sprintf("owner with UID %s was deleted with the orphan policy", printable.Name(string(patched[0].UID)))
 		r.add(action)
@@ -107,14 +99,10 @@ func (r *Record) observeRelease(e *audit.Event, before, after audit.Meta) {
 // observeOtherController records a deletion or a finalizer's removal by any other controller. That
 // is routine work, so it is logged only if a later request gets NotFound for the object.
 func (r *Record) observeOtherController(e *audit.Event) {
-	action := newAction(e.Controller(), Deleted, e.ObjectRef, "that controller is among those chosen")
+	action := newAction(e.Controller(), Deleted, e.ObjectRef, "")
 	switch {
-	case e.Verb == "delete" && e.User.Username == kube.SchedulerUser:
-		action.Reason = "a pod of higher priority needs its place"
 	case e.Verb == "delete":
-		if owners := e.Response().Metadata.OwnerReferences; len(owners) > 0 {
-			action.Reason = kube.OwnerName(owners[0]) + " no longer needs it"
-		}
+		action.Reason = whyDeleted(e)
 	case e.Verb == "update" && e.ObjectRef.Subresource == "" && action.Actor == "pvc-protection-controller":
 		// Admission adds the finalizer, so the controller's only write is to remove it.
 		action.Verb, action.Reason = FinalizerRemoved, `"kubernetes.io/pvc-protection": no pod uses the claim`
@@ -123,6 +111,23 @@ func (r *Record) observeOtherController(e *audit.Event) {
 	}
 	action.routine = true
 	r.add(action)
+}
+
+// whyDeleted returns the reason for a controller's delete, or "" if nothing shows it.
+func whyDeleted(e *audit.Event) string {
+	deleted := e.Response()
+	for _, owner := range deleted.Metadata.OwnerReferences {
+		if e.Controller() == strings.ToLower(owner.Kind)+"-controller" {
+			return kube.OwnerName(owner) + " no longer needs it"
+		}
+	}
+	// The scheduler and the controllers that evict a pod write their reason into it first.
+	for _, condition := range deleted.Status.Conditions {
+		if condition.Type == string(corev1.DisruptionTarget) && condition.Status == string(corev1.ConditionTrue) {
+			return printable.Line(condition.Message)
+		}
+	}
+	return ""
 }
 
 func (r *Record) observeNamespaceController(e *audit.Event) {

@@ -1,0 +1,75 @@
+package polls
+
+import (
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/audit/audittest"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
+)
+
+func TestWhenAPollHasStalled(t *testing.T) {
+	list := audittest.Done("test", "list", "jobs.batch shop/")
+	marked, informers := list, list
+	marked.AuditID, informers.RequestURI = "operator-1", list.RequestURI+"?resourceVersion=0"
+	events := map[rune]audit.Event{
+		'r': list, 'o': marked, 'i': informers,
+		'c': audittest.Done(kube.ManagerUser, "list", "jobs.batch shop/"),
+		'w': audittest.Done(kube.ManagerUser, "update", "jobs.batch/status shop/a"),
+		'e': audittest.Done(kube.ManagerUser, "update", "jobs.batch elsewhere/a"),
+		'd': audittest.Done("test", "delete", "jobs.batch shop/a"),
+	}
+	// Each character is a tenth of a second. '<' takes the clock back, for an event that is logged late.
+	for history, want := range map[string]bool{
+		"rrrrrr":                              false,
+		"rrrrrrr":                             true,
+		"r.r.r.r":                             true,
+		"r.....r.....r":                       false,
+		"rrrrrrrwr":                           false,
+		"rrrrrrr<w":                           false,
+		"rrrrrrrw":                            true,
+		"rrrerrr":                             true,
+		"rrrwrrrrrrr":                         true,
+		"rrwrrwrrwrrwrrwrrwrrwrrwrrwrrwrr":    true,
+		"rrwrrwrrwrrwrrwrrwrrwrrwrrwrrdrr":    false,
+		"rrr...............................r": false,
+		"oooooooo":                            false,
+		"iiiiiiii":                            false,
+		"cccccccc":                            false,
+	} {
+		log, now := audittest.New(t), time.Now()
+		tracker := NewTracker(log.Log)
+		for _, step := range history {
+			if step == '<' {
+				now = now.Add(-150 * time.Millisecond)
+				continue
+			}
+			if e, happens := events[step]; happens {
+				log.Add(audittest.At(e, now))
+			}
+			now = now.Add(100 * time.Millisecond)
+		}
+		if got := tracker.Of(list.ObjectRef).Stalled(); got != want {
+			t.Errorf("%s: stalled is %t", history, got)
+		}
+	}
+}
+
+func TestWhatIsAwaited(t *testing.T) {
+	log, began := audittest.New(t), time.Now().Add(-time.Second)
+	tracker := NewTracker(log.Log)
+	read := func(name string, after time.Duration) audit.Event {
+		return audittest.At(audittest.Done("test", "get", "secrets "+name), began.Add(after))
+	}
+	log.Add(audittest.Poll(read("shop/long-ago", -time.Minute), 10)...)
+	log.Add(read("shop/once", 0))
+	log.Add(audittest.Poll(read("shop/beside", 0), 10)...)
+	log.Add(audittest.Poll(read("shop/last", time.Millisecond), 10)...)
+	log.Add(read("another-tests/latest", time.Second))
+	got := tracker.Awaited(func(p Poll) bool { return p.Namespace == "shop" })
+	if want := "[secrets shop/last secrets shop/beside]"; fmt.Sprint(got) != want {
+		t.Errorf("got %v, want %s", got, want)
+	}
+}
