@@ -117,8 +117,8 @@ func withoutArgument(do func(Suite, context.Context) error) func(Suite, context.
 
 // forward serves a call by a method of the guest's Suite.
 func forward[In any](s *server, m method[In, nothing], do func(Suite, context.Context, In) error) {
-	handle(s, m, func(ctx context.Context, r request[In]) (nothing, error) {
-		return nothing{}, s.inSession(r.Session, func(suite Suite) error { return do(suite, ctx, r.Argument) })
+	forwardQuestion(s, m, func(suite Suite, ctx context.Context, argument In) (nothing, error) {
+		return nothing{}, do(suite, ctx, argument)
 	})
 }
 

@@ -169,6 +169,14 @@ func (r Ref) Collection() Ref {
 	return Ref{APIGroup: r.APIGroup, Resource: r.Resource, Namespace: r.Namespace}
 }
 
+// Home returns the namespace that r is in or, if r is a Namespace, that one.
+func (r Ref) Home() string {
+	if r.Is("namespaces") {
+		return r.Name
+	}
+	return r.Namespace
+}
+
 // Readers returns the Refs of the reads that return an object: by name, in its namespace, and in all namespaces.
 func (r Ref) Readers() []Ref {
 	return []Ref{r.Whole(), r.Collection(), {APIGroup: r.APIGroup, Resource: r.Resource}}

@@ -164,11 +164,17 @@ func readAhead(next http.RoundTripper) http.RoundTripper {
 		if err != nil || r.URL.Query().Has("watch") {
 			return response, err
 		}
-		body, err := io.ReadAll(response.Body)
-		if err := errors.Join(err, response.Body.Close()); err != nil {
+		if _, err := ReadBody(response); err != nil {
 			return nil, err
 		}
-		response.Body = io.NopCloser(bytes.NewReader(body))
 		return response, nil
 	})
+}
+
+// ReadBody returns a response's whole body, and leaves it to be read again.
+func ReadBody(response *http.Response) ([]byte, error) {
+	body, err := io.ReadAll(response.Body)
+	err = errors.Join(err, response.Body.Close())
+	response.Body = io.NopCloser(bytes.NewReader(body))
+	return body, err
 }

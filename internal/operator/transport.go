@@ -1,10 +1,7 @@
 package operator
 
 import (
-	"bytes"
 	"context"
-	"errors"
-	"io"
 	"maps"
 	"net/http"
 	"slices"
@@ -58,7 +55,7 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 	key := deniedRequest{verb: request.Verb, ref: request.Ref}
 	if response.StatusCode == http.StatusForbidden {
 		// The request is in the audit log once its response has ended.
-		body, err := readAhead(response)
+		body, err := kube.ReadBody(response)
 		if err != nil {
 			return nil, err
 		}
@@ -67,7 +64,7 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 	}
 	m.operator.locked(func() { delete(m.denied, key) })
 	if response.StatusCode < http.StatusMultipleChoices && request.Stores() && !request.Chatter() {
-		body, err := readAhead(response)
+		body, err := kube.ReadBody(response)
 		if err != nil {
 			return nil, err
 		}
@@ -82,13 +79,6 @@ func (m *Manager) onTimer(ctx context.Context) (timed bool) {
 		m.operator.locked(func() { timed = r.onTimer() && m.reconciling[r] })
 	}
 	return timed
-}
-
-func readAhead(response *http.Response) ([]byte, error) {
-	body, err := io.ReadAll(response.Body)
-	err = errors.Join(err, response.Body.Close())
-	response.Body = io.NopCloser(bytes.NewReader(body))
-	return body, err
 }
 
 // callers returns the reconciles that may have made a request. That is all that are running, if

@@ -30,8 +30,8 @@ type Poll struct {
 	// sameReads counts the latest reads that have all found the same, the first of them at sameSince.
 	sameReads int
 	sameSince time.Time
-	// changed is set if there has been a write since the last read, and tornDown if that was the test's delete.
-	changed, tornDown bool
+	// changed is set if there has been a write since the last read.
+	changed bool
 }
 
 // Stalled reports whether the Poll has been getting nowhere. If it ends like that, it has timed out,
@@ -45,8 +45,10 @@ func (p Poll) Recent() bool { return time.Since(p.Last) < longestPause }
 
 // A Tracker follows the reads of every client but the control plane and, where it can be told apart, the operator.
 type Tracker struct {
-	mu       sync.Mutex
-	polls    recent.Map[audit.Ref, *Poll]
+	mu    sync.Mutex
+	polls recent.Map[audit.Ref, *Poll]
+	// deleted is when a test last deleted something in each namespace.
+	deleted  recent.Map[string, time.Time]
 	listener func(Poll)
 }
 
@@ -87,7 +89,9 @@ func IsRead(e *audit.Event) bool {
 func (t *Tracker) noteRead(e *audit.Event) {
 	ref, at := e.ObjectRef.Whole(), e.StageTimestamp
 	p, known := t.polls.Get(ref)
-	if !known || p.tornDown || at.Sub(p.Last) > longestPause {
+	// A tear-down often waits for the very thing that the test has given up on. That is no answer to the test's Poll.
+	deleted, _ := t.deleted.Get(ref.Home())
+	if !known || at.Sub(p.Last) > longestPause || p.Stalled() && deleted.After(p.Last) {
 		p = &Poll{Ref: ref, Began: at, changed: true}
 	}
 	if p.changed {
@@ -100,12 +104,15 @@ func (t *Tracker) noteRead(e *audit.Event) {
 }
 
 func (t *Tracker) noteChange(e *audit.Event) {
+	if e.Deletes() && e.ByTest() {
+		t.deleted.Put(e.ObjectRef.Home(), e.RequestReceivedTimestamp)
+	}
 	for _, ref := range e.ObjectRef.Readers() {
 		p, known := t.polls.Get(ref)
 		if !known {
 			continue
 		}
-		p.changed, p.tornDown = true, p.tornDown || e.Deletes() && e.ByTest()
+		p.changed = true
 		// A read can see a write before that is logged.
 		if e.RequestReceivedTimestamp.Before(p.Last) {
 			p.sameReads, p.sameSince = 1, p.Last

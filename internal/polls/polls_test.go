@@ -19,7 +19,6 @@ func TestWhenAPollHasStalled(t *testing.T) {
 		'c': audittest.Done(kube.ManagerUser, "list", "jobs.batch shop/"),
 		'w': audittest.Done(kube.ManagerUser, "update", "jobs.batch/status shop/a"),
 		'e': audittest.Done(kube.ManagerUser, "update", "jobs.batch elsewhere/a"),
-		'd': audittest.Done("test", "delete", "jobs.batch shop/a"),
 	}
 	// Each character is a tenth of a second. '<' takes the clock back, for an event that is logged late.
 	for history, want := range map[string]bool{
@@ -33,7 +32,6 @@ func TestWhenAPollHasStalled(t *testing.T) {
 		"rrrerrr":                             true,
 		"rrrwrrrrrrr":                         true,
 		"rrwrrwrrwrrwrrwrrwrrwrrwrrwrrwrr":    true,
-		"rrwrrwrrwrrwrrwrrwrrwrrwrrwrrdrr":    false,
 		"rrr...............................r": false,
 		"oooooooo":                            false,
 		"iiiiiiii":                            false,
@@ -71,5 +69,16 @@ func TestWhatIsAwaited(t *testing.T) {
 	got := tracker.Awaited(func(p Poll) bool { return p.Namespace == "shop" })
 	if want := "[secrets shop/last secrets shop/beside]"; fmt.Sprint(got) != want {
 		t.Errorf("got %v, want %s", got, want)
+	}
+}
+
+func TestATearDownDoesNotAnswerAStalledPoll(t *testing.T) {
+	log, list := audittest.New(t), audittest.Done("test", "list", "jobs.batch shop/")
+	tracker, later := NewTracker(log.Log), time.Now().Add(time.Second)
+	log.Add(audittest.Poll(list, 8)...)
+	stalled := tracker.Of(list.ObjectRef)
+	log.Add(audittest.At(audittest.Done("test", "delete", "secrets shop/owner"), later), audittest.At(list, later))
+	if next := tracker.Of(list.ObjectRef); !stalled.Stalled() || next.Began.Equal(stalled.Began) {
+		t.Errorf("the tear-down's read went on with the poll of %s", stalled.Began)
 	}
 }

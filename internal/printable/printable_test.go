@@ -30,7 +30,7 @@ func TestAnyTextComesOutPrintable(t *testing.T) {
 
 func TestCapKeepsBothEndsOfALongLine(t *testing.T) {
 	for size := range 1200 {
-		line := "start" + strings.Repeat("€", size) + "cure"
+		line := "start" + strings.Repeat("€", size) + strings.Repeat(" ", size%3) + "cure"
 		got := strings.Split(Cap("short\n"+line), "\n")
 		whole := len(line) <= longestLine
 		if got[0] != "short" || len(got[1]) > longestLine || (got[1] == line) != whole || strings.Contains(got[1], "bytes cut") == whole ||

@@ -82,7 +82,8 @@ func (f *Feed) notePoll(p polls.Poll) {
 	f.pending[fmt.Sprint("poll ", p.Ref, p.Began)] = p
 }
 
-// CatchUp looks into the polls that have stalled, and the namespaces that have been deleted. It must be called often, and from one goroutine.
+// CatchUp looks into the polls that have stalled, and the namespaces that have been deleted.
+// It must be called often, and from one goroutine.
 func (f *Feed) CatchUp(ctx context.Context) {
 	f.mu.Lock()
 	pending, deleted := f.pending, f.deleted
@@ -97,7 +98,11 @@ func (f *Feed) CatchUp(ctx context.Context) {
 		case !p.Stalled() && last.sent:
 			f.send(key, nil)
 		case p.Stalled() && !p.Last.Before(last.due):
-			last.found, last.due = f.builder.behind(ctx, p), p.Last.Add(p.Last.Sub(p.Began))
+			last.due = p.Last.Add(p.Last.Sub(p.Began))
+			// A look that was cut short must not replace a whole one.
+			if found := f.builder.behind(ctx, p); ctx.Err() == nil {
+				last.found = found
+			}
 			f.send(key, last.found)
 		case p.Stalled() && !last.sent:
 			f.send(key, last.found)

@@ -22,7 +22,7 @@ import (
 func (w Window) gather(ctx context.Context) Report {
 	w.Record.CatchUp()
 	// These go by the clock, so they come before the requests, which take time.
-	awaited := w.Record.Polls().Awaited(func(p polls.Poll) bool { return p.Last.After(w.opened) && w.covers(home(p.Ref)) })
+	awaited := w.Record.Polls().Awaited(func(p polls.Poll) bool { return p.Last.After(w.opened) && w.covers(p.Home()) })
 	recorded, denied := w.recorded(awaited), w.denials()
 
 	listing, err := w.list(ctx, w.listed()...)
@@ -50,7 +50,7 @@ func (w Window) gather(ctx context.Context) Report {
 
 // testsObjects returns the objects that were written or read during the window, and everything that they own.
 func (w Window) testsObjects(all []kube.Object) []kube.Object {
-	covered := kube.Filter(all, func(o kube.Object) bool { return w.covers(home(audit.RefOf(o))) })
+	covered := kube.Filter(all, func(o kube.Object) bool { return w.covers(audit.RefOf(o).Home()) })
 	used, _ := splitFamily(covered, func(o kube.Object) bool {
 		return kube.VersionOf(o.ResourceVersion) > w.version || w.Record.Polls().ReadSince(audit.RefOf(o), w.opened)
 	})

@@ -46,7 +46,7 @@ func (w Window) recorded(awaited []polls.Poll) (r Report) {
 		}
 	}
 	for _, action := range slices.Backward(w.Record.Since(w.opened)) {
-		if !w.covers(home(action.Ref())) {
+		if !w.covers(action.Ref().Home()) {
 			continue
 		}
 		symptom, evidence := symptoms[action.ID], NoEvidence

@@ -83,11 +83,3 @@ func (w Window) listed() []string {
 	}
 	return slices.DeleteFunc(w.scopes(), func(namespace string) bool { return namespace != "" && !w.covers(namespace) })
 }
-
-// home returns the namespace that a request is in or, if it is for a Namespace, that one.
-func home(ref audit.Ref) string {
-	if ref.Is("namespaces") {
-		return ref.Name
-	}
-	return ref.Namespace
-}

@@ -13,7 +13,7 @@ import (
 )
 
 const (
-	// lookPatience limits the last look at a cluster, which delays the launcher's Stop.
+	// lookPatience limits each look at a cluster, which can delay the launcher's Stop.
 	lookPatience = 3 * time.Second
 	// feedPause is how soon a stalled poll is looked into.
 	feedPause = 25 * time.Millisecond
@@ -33,23 +33,25 @@ func lookLabel(etcdURLs string) string {
 // attend reports on the cluster until ctx ends, and then takes a last look at it.
 func (r run) attend(ctx context.Context, reports *report.Builder) {
 	feed := reports.Feed(r.link.report)
+	look := func(at func(context.Context)) {
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookPatience)
+		defer cancel()
+		at(ctx)
+	}
 	var looked time.Time
 	lastLook := func() {
 		// After a look that etcd has asked for, there is no etcd for another, unless a test has restarted it.
-		if !r.link.connected() || time.Since(looked) < etcdPatience+lookPatience {
-			return
+		if r.link.connected() && time.Since(looked) > etcdPatience+lookPatience {
+			look(feed.Conclude)
+			looked = time.Now()
 		}
-		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), lookPatience)
-		defer cancel()
-		feed.Conclude(ctx)
-		looked = time.Now()
 	}
 	stopping, stopListening := listenForEtcd(reports.Guard, r.given.Value("etcd-servers"))
 	defer stopListening()
 	for {
 		select {
 		case <-time.After(feedPause):
-			feed.CatchUp(ctx)
+			look(feed.CatchUp)
 		case etcd := <-stopping:
 			lastLook()
 			_ = etcd.Close()
