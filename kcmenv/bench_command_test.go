@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"k8s.io/utils/ptr"
-
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"

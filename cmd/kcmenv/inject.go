@@ -8,7 +8,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"runtime"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -83,12 +82,14 @@ func injectSettings(cmd *cobra.Command, options featureFlags, variables config.V
 }
 
 // childVariables also points KUBEBUILDER_ASSETS at the stand-ins if it is not set, because envtest-js
-// would download binaries that it then does not use. A Go project's Makefile may choose its version with
-// "KUBEBUILDER_ASSETS ?=", so there it stays unset.
-func childVariables(session *standin.Session, variables config.Variables, program string) []string {
-	_, err := os.Stat("package.json")
-	choosesItself := err != nil && slices.Contains([]string{"make", "gmake"}, filepath.Base(program))
-	if choosesItself || variables.Getenv("KUBEBUILDER_ASSETS") != "" {
+// would download binaries that it then does not use. Other projects' scripts may choose their version
+// with "KUBEBUILDER_ASSETS ?=", so for them it stays unset.
+func childVariables(session *standin.Session, variables config.Variables) []string {
+	here := func(name string) bool {
+		_, err := os.Stat(name)
+		return err == nil
+	}
+	if variables.Getenv("KUBEBUILDER_ASSETS") != "" || (here("go.mod") || here("Makefile")) && !here("package.json") {
 		return session.Variables
 	}
 	return append(session.Variables, "KUBEBUILDER_ASSETS="+session.Folder)
@@ -104,7 +105,7 @@ func inject(cmd *cobra.Command, options featureFlags, variables config.Variables
 	if err != nil {
 		return err
 	}
-	failure := runChild(cmd, args, childVariables(session, variables, args[0])...)
+	failure := runChild(cmd, args, childVariables(session, variables)...)
 	err = session.End()
 	if !session.Launched() {
 		fmt.Fprint(stderr, nothingLaunched)

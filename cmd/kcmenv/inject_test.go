@@ -299,7 +299,6 @@ func TestAnInjectInsideAnotherWhoseLauncherStopsEverythingAtOnce(t *testing.T) {
 func TestInjectNamesItsStandInsAsTheAssetsUnlessSomethingElseDoes(t *testing.T) {
 	t.Parallel()
 	dir := t.TempDir()
-	kit.WriteFile(t, filepath.Join(dir, "Makefile"), "KUBEBUILDER_ASSETS ?= the-makefiles\nshow:\n\t@echo $(KUBEBUILDER_ASSETS)\n")
 	show := func(variable string, command ...string) string {
 		c := kcmenvCall(t, nil, append([]string{"inject", "--"}, command...)...)
 		c.Dir, c.Env = dir, append(slices.DeleteFunc(c.Env, func(v string) bool { return strings.HasPrefix(v, "KUBEBUILDER_ASSETS=") }), variable)
@@ -307,7 +306,8 @@ func TestInjectNamesItsStandInsAsTheAssetsUnlessSomethingElseDoes(t *testing.T) 
 	}
 	kit.WantText(t, show("NONE=", "printenv", "KUBEBUILDER_ASSETS"), "/stand-ins")
 	kit.WantText(t, show("KUBEBUILDER_ASSETS=mine", "printenv", "KUBEBUILDER_ASSETS"), "mine")
-	kit.WantText(t, show("NONE=", "make"), "the-makefiles")
+	kit.WriteFile(t, filepath.Join(dir, "Makefile"), "KUBEBUILDER_ASSETS ?= the-makefiles\nshow:\n\t@echo $(KUBEBUILDER_ASSETS)\n")
+	kit.WantText(t, show("NONE=", "sh", "-c", "make"), "the-makefiles")
 	kit.WriteFile(t, filepath.Join(dir, "package.json"), "{}")
 	kit.WantText(t, show("NONE=", "make"), "/stand-ins")
 }

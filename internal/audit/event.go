@@ -2,20 +2,16 @@ package audit
 
 import (
 	"cmp"
-	"crypto/rand"
 	"encoding/json"
 	"net/http"
-	"slices"
 	"strings"
 	"time"
 
 	authenticationv1 "k8s.io/api/authentication/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
 
 // An Event holds the fields of an audit event that kcmenv reads. Importing the real
@@ -66,33 +62,6 @@ func (e *Event) Writes() bool { return e.Verb == "create" || e.Verb == "update" 
 // whether an update left the object as it was.
 func (e *Event) Changes() bool { return e.Succeeded() && !e.DryRun && (e.Writes() || e.Deletes()) }
 
-// IDHeader has a request's audit id. A client may choose the id, which is how a request is marked.
-const IDHeader = "Audit-Id"
-
-// These begin the audit ids of marked requests.
-const (
-	operatorPrefix = "operator-"
-	timedPrefix    = operatorPrefix + "timed-"
-)
-
-// MarkOperators returns a copy of a request, whose events show that the operator made it.
-func MarkOperators(r *http.Request) *http.Request { return mark(r, operatorPrefix) }
-
-// MarkTimed is like MarkOperators, and also shows that one of the operator's timers led to the request.
-func MarkTimed(r *http.Request) *http.Request { return mark(r, timedPrefix) }
-
-func mark(r *http.Request, prefix string) *http.Request {
-	if r.Header.Get(IDHeader) != "" {
-		return r
-	}
-	r = r.Clone(r.Context())
-	r.Header.Set(IDHeader, prefix+rand.Text())
-	return r
-}
-
-// Timed reports whether the request was given to MarkTimed.
-func (e *Event) Timed() bool { return strings.HasPrefix(e.AuditID, timedPrefix) }
-
 // Creates reports whether the request created an object. An apply or an update can do that too.
 func (e *Event) Creates() bool {
 	return e.ResponseStatus.Code == http.StatusCreated && e.ObjectRef.Subresource == "" && !e.DryRun
@@ -129,74 +98,6 @@ func (e *Event) ByControlPlane() bool {
 	return e.ByController() || e.User.Username == kube.APIServerUser || e.User.Username == kube.OwnUser
 }
 
-// ByTest reports whether a test may have made the request. So may an operator that does not mark its requests.
-func (e *Event) ByTest() bool {
-	return !e.ByControlPlane() && !strings.HasPrefix(e.AuditID, operatorPrefix)
-}
-
-// A Ref is what a request is about. It has no name for a collection, or for a create with generateName.
-type Ref struct{ APIGroup, Resource, Subresource, Namespace, Name string }
-
-// RefOf returns the Ref of a request for an object.
-func RefOf(o kube.Object) Ref {
-	return Ref{APIGroup: o.Kind.Group, Resource: o.Kind.Resource, Namespace: o.Namespace, Name: o.Name}
-}
-
-// GroupResource returns the kind's resource.
-func (r Ref) GroupResource() schema.GroupResource {
-	return schema.GroupResource{Group: r.APIGroup, Resource: r.Resource}
-}
-
-// Is reports whether r refers to a resource such as "pods" or "roles.rbac.authorization.k8s.io". It
-// compares the group too, because a CRD may have the same plural as a built-in kind.
-func (r Ref) Is(resource string) bool {
-	return r.GroupResource() == schema.ParseGroupResource(resource)
-}
-
-// Chatter reports whether r is of a kind that is written over and over although nothing is happening.
-func (r Ref) Chatter() bool {
-	return r.Is("events") || r.Is("events.events.k8s.io") || r.Is("leases.coordination.k8s.io")
-}
-
-// Whole returns r without its subresource.
-func (r Ref) Whole() Ref {
-	r.Subresource = ""
-	return r
-}
-
-// Collection returns the Ref of a list of r's kind in r's namespace.
-func (r Ref) Collection() Ref {
-	return Ref{APIGroup: r.APIGroup, Resource: r.Resource, Namespace: r.Namespace}
-}
-
-// Home returns the namespace that r is in or, if r is a Namespace, that one.
-func (r Ref) Home() string {
-	if r.Is("namespaces") {
-		return r.Name
-	}
-	return r.Namespace
-}
-
-// Readers returns the Refs of the reads that return an object: by name, in its namespace, and in all namespaces.
-func (r Ref) Readers() []Ref {
-	return []Ref{r.Whole(), r.Collection(), {APIGroup: r.APIGroup, Resource: r.Resource}}
-}
-
-// Covers reports whether a request for r, which may be a collection, can touch an object.
-func (r Ref) Covers(object Ref) bool { return slices.Contains(object.Readers(), r.Whole()) }
-
-// String returns a name such as "configmaps shop/cart" or "jobs.batch in shop".
-func (r Ref) String() string {
-	switch {
-	case r.Name != "":
-		return r.GroupResource().String() + " " + kube.QualifiedName(r.Namespace, r.Name)
-	case r.Namespace != "":
-		return r.GroupResource().String() + " in " + printable.Name(r.Namespace)
-	default:
-		return r.GroupResource().String()
-	}
-}
-
 // A Body holds only the parts of a request or response body that explain a deletion,
 // so no Secret's data is ever kept.
 type Body struct {
@@ -218,6 +119,7 @@ type Meta struct {
 	UID               types.UID
 	DeletionTimestamp string
 	Finalizers        []string
+	Labels            map[string]string
 	OwnerReferences   []metav1.OwnerReference
 
 	DeletionGracePeriodSeconds int64

@@ -4,80 +4,51 @@ package caller
 
 import (
 	"runtime"
-	"runtime/debug"
 	"slices"
+	"strconv"
 	"strings"
-	"sync"
 )
 
 const deepestFrame = 256
 
-// controllerLoops begin the names of the functions that run controller-runtime's workers, and
-// client-go's workers, informers and leader election.
-var controllerLoops = []string{"sigs.k8s.io/controller-runtime/pkg/internal/controller.", "k8s.io/apimachinery/pkg/util/wait.BackoffUntil"}
+// These begin the names of functions.
+var (
+	// controllerLoops run controller-runtime's workers, and client-go's workers, informers and leader election.
+	controllerLoops = []string{"sigs.k8s.io/controller-runtime/pkg/internal/controller.", "k8s.io/apimachinery/pkg/util/wait.BackoffUntil"}
+	pollLoops       = []string{"github.com/onsi/gomega/", "k8s.io/apimachinery/pkg/util/wait.Poll"}
+)
 
-// IsOperator reports whether the calling goroutine is a controller's. A test that calls Reconcile itself is not.
-func IsOperator() bool {
+// A Test says where in a test a call comes from. Its fields are letters and digits.
+type Test struct {
+	// Goroutine differs between Go tests, and between Ginkgo nodes.
+	Goroutine string
+	// Wait stands for the line that called Eventually or the like, if there is one.
+	Wait string
+}
+
+// Identify describes the calling goroutine, or reports false if that is a controller's. One
+// that a reconciler has started looks like a test's, and so does a test that calls Reconcile itself.
+func Identify() (_ Test, isTest bool) {
 	var counters [deepestFrame]uintptr
+	var outside uint64
+	wait := ""
 	for _, counter := range slices.Backward(counters[:runtime.Callers(0, counters[:])]) {
 		name := runtime.FuncForPC(counter - 1).Name()
-		if slices.ContainsFunc(controllerLoops, func(loop string) bool { return strings.HasPrefix(name, loop) }) {
-			return true
+		begins := func(prefix string) bool { return strings.HasPrefix(name, prefix) }
+		if slices.ContainsFunc(controllerLoops, begins) {
+			return Test{}, false
 		}
-	}
-	return false
-}
-
-// ginkgoNode ends the stack of a Ginkgo node. Each node has a goroutine of its own, but only one runs at a time.
-const ginkgoNode = "\ncreated by github.com/onsi/ginkgo/v2/internal.(*Suite).runNode"
-
-// testOf returns what the stacks of one test's body and tear-down have in common.
-func testOf(stack string) string {
-	if strings.Contains(stack, ginkgoNode) {
-		return ginkgoNode
-	}
-	goroutine, _, _ := strings.Cut(stack, "[")
-	return goroutine
-}
-
-// Hooks are functions that run only on the goroutine of the test that added them. So they may call
-// that test's methods, which under Ginkgo no other goroutine can do safely. The zero value has none.
-type Hooks struct {
-	mu    sync.Mutex
-	hooks []*hook
-}
-
-type hook struct {
-	test string
-	run  func(panicking bool)
-}
-
-// Add adds a hook for the calling test. A Ginkgo spec that has failed is panicking while its deferred calls run.
-func (h *Hooks) Add(run func(panicking bool)) (remove func()) {
-	added := &hook{test: testOf(string(debug.Stack())), run: run}
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.hooks = append(h.hooks, added)
-	return func() {
-		h.mu.Lock()
-		defer h.mu.Unlock()
-		h.hooks = slices.DeleteFunc(h.hooks, func(other *hook) bool { return other == added })
-	}
-}
-
-// Run runs the calling test's hooks, the last added first.
-func (h *Hooks) Run() {
-	h.mu.Lock()
-	hooks := slices.Clone(h.hooks)
-	h.mu.Unlock()
-	if len(hooks) == 0 {
-		return
-	}
-	stack := string(debug.Stack())
-	test := testOf(stack)
-	for _, hook := range slices.Backward(hooks) {
-		if hook.test == test {
-			hook.run(strings.Contains(stack, "\npanic("))
+		if wait == "" && slices.ContainsFunc(pollLoops, begins) {
+			wait = strconv.FormatUint(outside, 36)
 		}
+		outside = 31*outside + uint64(counter)
 	}
+	var header [32]byte
+	return Test{Goroutine: goroutineOf(string(header[:runtime.Stack(header[:], false)])), Wait: wait}, true
+}
+
+// goroutineOf returns the number in a stack that begins with "goroutine 7 [running]:".
+func goroutineOf(stack string) string {
+	number, _, _ := strings.Cut(strings.TrimPrefix(stack, "goroutine "), " ")
+	return number
 }

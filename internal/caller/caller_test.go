@@ -2,47 +2,58 @@ package caller
 
 import (
 	"context"
-	"slices"
+	"fmt"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/util/wait"
 )
 
-func TestAWorkerIsTheOperatorsAndAPollIsNot(t *testing.T) {
-	var inWorker, inPoll bool
+func TestIdentify(t *testing.T) {
 	ctx, stop := context.WithCancel(t.Context())
 	wait.UntilWithContext(ctx, func(context.Context) {
-		inWorker = IsOperator()
+		if _, isTest := Identify(); isTest {
+			t.Error("a worker counts as a test")
+		}
 		stop()
 	}, 0)
-	err := wait.PollUntilContextCancel(t.Context(), 1, true, func(context.Context) (bool, error) {
-		inPoll = IsOperator()
-		return true, nil
-	})
-	if err != nil || !inWorker || inPoll {
-		t.Errorf("a worker: %t, a poll: %t, %v", inWorker, inPoll, err)
+
+	var seen []Test
+	twice := func(context.Context) (bool, error) {
+		test, _ := Identify()
+		seen = append(seen, test)
+		return len(seen)%2 == 0, nil
+	}
+	_ = wait.PollUntilContextCancel(t.Context(), 1, true, twice)
+	_ = wait.PollUntilContextCancel(t.Context(), 1, true, twice)
+	t.Run("subtest", func(t *testing.T) { _, _ = twice(t.Context()) })
+	first, second, subtest := seen[0], seen[2], seen[4]
+	if first != seen[1] || first.Wait == second.Wait || first.Goroutine != second.Goroutine || subtest.Wait != "" || subtest.Goroutine == first.Goroutine {
+		t.Errorf("two polls and a subtest are %q", seen)
 	}
 }
 
 func TestHooksRunOnlyForTheirOwnTest(t *testing.T) {
 	var hooks Hooks
-	var ran []string
-	add := func(name string) func() {
-		return hooks.Add(func(panicking bool) {
-			ran = append(ran, name+map[bool]string{true: " in a panic"}[panicking])
-		})
-	}
-	add("first")
-	remove := add("second")
-	t.Run("another goroutine", func(*testing.T) { hooks.Run() })
-	hooks.Run()
-	remove()
-	func() {
+	var ran []Stage
+	t.Run("test", func(t *testing.T) {
+		hooks.Add(func(stage Stage) { ran = append(ran, stage) })
+		remove := hooks.Add(func(Stage) { t.Error("a removed hook has run") })
+		remove()
+		done := make(chan struct{})
+		go func() {
+			defer close(done)
+			hooks.Run()
+		}()
+		<-done
+		hooks.Run()
+		t.Run("subtest", func(t *testing.T) { t.Cleanup(hooks.Run) })
+		t.Cleanup(hooks.Run)
 		defer func() { _ = recover() }()
 		defer hooks.Run()
 		panic("failed")
-	}()
-	if want := []string{"second", "first", "first in a panic"}; !slices.Equal(ran, want) {
-		t.Errorf("ran %q, want %q", ran, want)
+	})
+	hooks.Run()
+	if want := []Stage{Running, Running, Panicking, Ending}; fmt.Sprint(ran) != fmt.Sprint(want) {
+		t.Errorf("ran at %v, want %v", ran, want)
 	}
 }

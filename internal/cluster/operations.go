@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
@@ -13,8 +14,6 @@ import (
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
-
-	"net/http"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/caller"
@@ -127,13 +126,17 @@ func (c *Cluster) Observed(config *rest.Config) *rest.Config {
 	return observed(config, c.reports.Record, c.reports.Operator, c.reports.Hooks)
 }
 
+// hookTime is how much time a request must have left, for a report to be gathered before it.
+const hookTime = 3 * time.Second
+
 func observed(config *rest.Config, record *deletions.Record, o *operator.Operator, hooks *caller.Hooks) *rest.Config {
-	return kube.Intercept(o.NoticingWatches(record.Explaining(config)), func(r *http.Request, next http.RoundTripper) (*http.Response, error) {
-		if !caller.IsOperator() {
+	config = kube.Intercept(config, func(r *http.Request, next http.RoundTripper) (*http.Response, error) {
+		if deadline, limited := r.Context().Deadline(); !audit.FromOperator(r) && (!limited || time.Until(deadline) > hookTime) {
 			hooks.Run()
 		}
 		return next.RoundTrip(r)
 	})
+	return o.NoticingWatches(record.Explaining(config))
 }
 
 // BeforeUse must be called before a test does anything to the cluster other than through a config

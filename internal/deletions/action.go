@@ -46,8 +46,11 @@ type Action struct {
 	Habit Habit
 	Miss  Miss
 
-	at  time.Time
-	uid types.UID
+	at     time.Time
+	uid    types.UID
+	labels map[string]string
+	// trigger is the deletion that led to the garbage collector's action: the owner's, or the object's own.
+	trigger deletion
 	// asked is when the object's namespace was deleted, if that is the reason for the action.
 	asked time.Time
 	// owner is the deletion of the object's owner, if that is the reason for the action.
@@ -55,6 +58,8 @@ type Action struct {
 	// foreground is set if the owner is in foreground deletion, and ownerReplaced if a new object
 	// had the owner's name when a test last came for the object.
 	foreground, ownerReplaced bool
+	// heirUnowned is set if a search has found such a new object, and that it has no owner of its own.
+	heirUnowned bool
 	// lingers is set while a finalizer or a grace period may still keep the object.
 	lingers bool
 	// byKcmenv is set for kcmenv's own work.

@@ -2,12 +2,12 @@ package deletions
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"time"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/polls"
 )
 
 const (
@@ -16,8 +16,6 @@ const (
 	// only one in each explanationPause.
 	explanationsInARow = 3
 	explanationPause   = 5 * time.Second
-	// aftermath is how long after the garbage collector's action a poll may begin, and still be put down to it.
-	aftermath = 5 * time.Second
 )
 
 // advised is what has been logged about an action, so that it is not repeated.
@@ -28,6 +26,9 @@ type advised struct {
 	write     bool
 	// poll is when the last poll that was explained began.
 	poll time.Time
+	// noticedBy is the wait that first read the object's place after the action, if noticed is set.
+	noticedBy string
+	noticed   bool
 }
 
 func (r *Record) advise(message string, details ...string) {
@@ -54,9 +55,10 @@ func (r *Record) BeginTest() {
 // checkReuse is called when a test comes for an object that the garbage collector has deleted. Reusing an
 // owner's name is a habit only then, since it does no harm otherwise. checkReuse reports whether it has found one.
 func (r *Record) checkReuse(action *Action) bool {
-	reusedAt, reused := r.history.successor(action.owner)
-	action.ownerReplaced = reused
-	if !reused || reusedAt.After(action.at) || action.Habit != (Habit{}) {
+	heir, reused := r.history.successor(action.owner)
+	// Without a mark, only a search shows that the successor is not one of the operator's own objects.
+	action.ownerReplaced = reused && (heir.marked || action.heirUnowned)
+	if !action.ownerReplaced || heir.at.After(action.at) || action.Habit != (Habit{}) {
 		return false
 	}
 	action.Habit = reusedName(action)
@@ -74,22 +76,20 @@ func (r *Record) explainMiss(m pendingMiss) {
 	action, found := r.removals.Get(m.ref)
 	if !found {
 		// A new object may have the name. The API server then refuses a write that has the old one's UID.
-		action, found = r.collected.Get(m.ref)
-		found = found && action.uid != "" && strings.Contains(m.message, string(action.uid))
+		earlier, _ := r.collected.Get(m.ref)
+		if i := slices.IndexFunc(earlier, func(a *Action) bool { return a.uid != "" && strings.Contains(m.message, string(a.uid)) }); i >= 0 {
+			action, found = earlier[i], true
+		}
 	}
 	if !found || !m.NotFound && action.Actor != collectorActor {
 		return
 	}
 	if action.Miss.At.Before(r.testBegan) {
-		action.Miss, action.advised.notFounds = Miss{}, 0
+		action.advised.notFounds = 0
 	}
-	before := action.Miss
-	// A failed write says more than the reads that follow it.
-	if m.IsWrite() || !before.IsWrite() {
-		action.Miss = m.Miss
-	}
-	action.Miss.At = m.At
-	if action.Miss.Verb != before.Verb {
+	repeated := action.Miss.Verb == m.Verb
+	action.Miss = m.Miss
+	if !repeated {
 		r.listener(*action)
 	}
 	switch {
@@ -121,51 +121,4 @@ func (r *Record) explainNotFound(action *Action, m Miss) {
 		details = append(details, "if unexpected", action.Cure())
 	}
 	r.advise(fmt.Sprintf("NotFound, because %s has %s", action.actorPhrase(), did), details...)
-}
-
-// explainPoll logs why a poll has stalled, if it may be waiting for something that the garbage collector took away.
-func (r *Record) explainPoll(p polls.Poll) {
-	if !p.Stalled() {
-		return
-	}
-	action, found := r.behind(p)
-	if !found || p.Last.Sub(action.at) < polls.StallTime || action.advised.poll.Equal(p.Began) {
-		return
-	}
-	action.advised.poll = p.Began
-	if !r.checkReuse(action) {
-		r.advise(action.Explain(Symptom(p)), "if unexpected", action.Cure())
-	}
-}
-
-// Symptom says what a poll, or a single list, has seen of an object that the garbage collector took away.
-func Symptom(p polls.Poll) string {
-	if p.Stalled() {
-		return fmt.Sprintf("a poll of %s waits in vain", p.Ref)
-	}
-	return fmt.Sprintf("a list of %s lacked it", p.Ref)
-}
-
-// Behind returns the garbage collector's last action on what a poll reads, if that may be why it gets nowhere.
-func (r *Record) Behind(p polls.Poll) (Action, bool) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if action, found := r.behind(p); found {
-		return *action, true
-	}
-	return Action{}, false
-}
-
-func (r *Record) behind(p polls.Poll) (*Action, bool) {
-	// One read by name has either found a successor, or is a Miss.
-	if p.Name != "" && !p.Stalled() {
-		return nil, false
-	}
-	action, found := r.collected.Get(p.Ref)
-	if !found || action.lingers || p.Began.Sub(action.at) > aftermath {
-		return nil, false
-	}
-	// Where the operator's requests are not marked, its own work would look like a new test.
-	startedOver, _ := r.history.startedOver.Get(action.Namespace)
-	return action, !r.marking.Load() || startedOver.Before(action.at)
 }

@@ -1,11 +1,15 @@
 package deletions
 
 import (
+	"context"
 	"encoding/json"
 	"net/http"
+	"net/url"
 	"slices"
 	"testing"
 	"time"
+
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/audit/audittest"
@@ -18,16 +22,26 @@ func answered(e audit.Event, body string) audit.Event {
 	return e
 }
 
-func operators(e audit.Event) audit.Event {
-	e.AuditID = "operator-1"
+func marked(id string, e audit.Event) audit.Event {
+	e.AuditID = id
+	return e
+}
+
+func operators(e audit.Event) audit.Event { return marked("operator-1", e) }
+
+func selecting(selector string, e audit.Event) audit.Event {
+	e.RequestURI += "?labelSelector=" + url.QueryEscape(selector)
 	return e
 }
 
 func TestAdviceGoesToATestThatStillWantsWhatWasCollected(t *testing.T) {
-	do := func(verb, object string) audit.Event { return audittest.Done("test", verb, object) }
+	do := func(verb, object string) audit.Event {
+		return marked("test-1-first-", audittest.Done("test", verb, object))
+	}
+	const laterWait, nextTest = "test-1-second-", "test-2-first-"
 	ahead := func(e audit.Event, by time.Duration) audit.Event { return audittest.At(e, time.Now().Add(by)) }
 	one := func(e ...audit.Event) []audit.Event { return e }
-	const child, children, poll, reuse = "configmaps shop/child", "configmaps shop/", "waits in vain", "before reusing the name"
+	const child, children, poll, reuse = "configmaps shop/child", "configmaps shop/", "waiting in vain", "before reusing the name"
 	for name, test := range map[string]struct {
 		// The collector deletes the child between before and after, with deleted as the response.
 		before  []audit.Event
@@ -35,16 +49,24 @@ func TestAdviceGoesToATestThatStillWantsWhatWasCollected(t *testing.T) {
 		after   []audit.Event
 		want    string
 	}{
-		"a poll of the kind":       {after: audittest.Poll(do("list", children), 20), want: poll},
-		"a poll of all namespaces": {after: audittest.Poll(do("list", "configmaps"), 20), want: poll},
-		"a poll of a successor":    {after: append(one(operators(do("create", child))), audittest.Poll(do("get", child), 20)...), want: poll},
-		"a short poll":             {after: audittest.Poll(do("list", children), 3)},
-		"a poll of another kind":   {after: audittest.Poll(do("list", "secrets shop/"), 20)},
-		"a poll of another name":   {after: audittest.Poll(do("get", "configmaps shop/other"), 20)},
-		"a poll much later":        {after: audittest.Poll(ahead(do("list", children), time.Minute), 20)},
-		"the operator's poll":      {after: audittest.Poll(operators(do("list", children)), 20)},
-		"a poll in the next test":  {after: append(one(ahead(do("create", "secrets shop/next"), time.Second)), audittest.Poll(ahead(do("list", children), time.Second), 20)...)},
-		"a poll of what is held":   {deleted: `{"metadata": {"finalizers": ["held"]}}`, after: audittest.Poll(do("list", children), 20)},
+		"a poll of the kind":         {after: audittest.Poll(do("list", children), 20), want: poll},
+		"a poll of all namespaces":   {after: audittest.Poll(do("list", "configmaps"), 20), want: poll},
+		"a poll of a successor":      {after: append(one(operators(do("create", child))), audittest.Poll(do("get", child), 20)...), want: poll},
+		"a poll by its labels":       {after: audittest.Poll(selecting("app in (shop)", do("list", children)), 20), want: poll},
+		"a poll by other labels":     {after: audittest.Poll(selecting("app=other", do("list", children)), 20)},
+		"a second wait":              {after: append(one(do("list", children)), audittest.Poll(marked(laterWait, do("list", children)), 20)...)},
+		"a wait after an early read": {before: one(ahead(do("list", children), time.Second)), after: audittest.Poll(ahead(marked(laterWait, do("list", children)), time.Second), 20)},
+		"a long second wait":         {after: append(one(do("list", children)), audittest.Poll(marked(laterWait, do("list", children)), 40)...), want: poll},
+		"a poll after a create":      {after: append(one(do("create", "secrets shop/next")), audittest.Poll(do("list", children), 20)...)},
+		"a long poll after a create": {after: append(one(do("create", "secrets shop/next")), audittest.Poll(do("list", children), 40)...), want: poll},
+		"a long poll much later":     {after: audittest.Poll(ahead(do("list", children), time.Minute), 40), want: poll},
+		"a short poll":               {after: audittest.Poll(do("list", children), 3)},
+		"a poll of another kind":     {after: audittest.Poll(do("list", "secrets shop/"), 20)},
+		"a poll of another name":     {after: audittest.Poll(do("get", "configmaps shop/other"), 20)},
+		"a poll much later":          {after: audittest.Poll(ahead(do("list", children), time.Minute), 20)},
+		"the operator's poll":        {after: audittest.Poll(operators(do("list", children)), 20)},
+		"a poll in the next test":    {after: append(one(marked(nextTest, do("create", "secrets shop/next"))), audittest.Poll(marked(nextTest, do("list", children)), 40)...)},
+		"a poll of what is held":     {deleted: `{"metadata": {"finalizers": ["held"]}}`, after: audittest.Poll(do("list", children), 20)},
 		"a poll of what was held": {
 			deleted: `{"metadata": {"finalizers": ["held"]}}`, want: poll,
 			after: append(one(operators(do("update", child))), audittest.Poll(do("list", children), 20)...),
@@ -62,8 +84,7 @@ func TestAdviceGoesToATestThatStillWantsWhatWasCollected(t *testing.T) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			record, log, logged := newRecord(t)
-			record.marking.Store(true)
+			_, log, logged := newRecord(t)
 			log.Add(answered(ahead(do("delete", "secrets shop/owner"), -time.Minute), `{"details": {"uid": "6871dcd2-3a46-478a-a953-0c07f654750f"}}`))
 			collection := collected("shop/child")
 			if test.deleted != "" {
@@ -85,7 +106,8 @@ func TestAControllersReasonIsTrueOrLeftOut(t *testing.T) {
 	const owned = `"metadata": {"ownerReferences": [{"kind": "StatefulSet", "name": "pg"}]}`
 	const evicted = `"status": {"conditions": [{"type": "DisruptionTarget", "status": "True", "message": "Taint manager: deleting due to NoExecute taint"}]}`
 	for _, test := range []struct{ controller, pod, want string }{
-		{"statefulset-controller", owned, "StatefulSet pg no longer needs it"},
+		{"replicaset-controller", `"metadata": {"ownerReferences": [{"kind": "ReplicaSet", "name": "web"}]}`, "ReplicaSet web no longer needs it"},
+		{"statefulset-controller", owned, ""},
 		{"node-controller", owned + "," + evicted, "Taint manager: deleting due to NoExecute taint"},
 		{"pod-garbage-collector", owned, ""},
 	} {
@@ -93,6 +115,24 @@ func TestAControllersReasonIsTrueOrLeftOut(t *testing.T) {
 		deleted.UserAgent = "kube-controller-manager/" + test.controller
 		if got := whyDeleted(&deleted); got != test.want {
 			t.Errorf("%s: got %q, want %q", test.controller, got, test.want)
+		}
+	}
+}
+
+func TestWithoutMarksOnlyASuccessorWithNoOwnerIsTheTests(t *testing.T) {
+	for _, unowned := range []bool{true, false} {
+		record, log, logged := newRecord(t)
+		stop := record.Follow(func(context.Context, metav1.OwnerReference) (kube.OwnerSearch, error) {
+			return kube.OwnerSearch{UnownedNamesake: unowned}, nil
+		})
+		log.Add(answered(audittest.Done("client", "delete", "secrets shop/owner"), `{"details": {"uid": "6871dcd2-3a46-478a-a953-0c07f654750f"}}`))
+		log.Add(audittest.Done("client", "create", "secrets shop/owner"))
+		log.Add(collected("shop/child")...)
+		log.Add(audittest.Failed(audittest.Done("client", "get", "configmaps shop/child"), http.StatusNotFound))
+		kit.Eventually(t, func() error { return kit.Unless(len(logged.Lines()) > 1, "logged %q", logged.Lines()) })
+		stop()
+		if told := len(logged.Lines("before reusing the name")) > 0; told != unowned {
+			t.Errorf("unowned is %t, and the log has %q", unowned, logged.Lines())
 		}
 	}
 }

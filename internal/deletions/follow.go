@@ -66,6 +66,9 @@ func (r *Record) Observe(e *audit.Event) {
 		r.noteChange(e)
 	}
 	r.observeAction(e)
+	if e.User.Username == kube.CollectorUser && e.Changes() {
+		r.noteEarlyReads(e)
+	}
 	if e.ObjectRef.Is("pods") && strings.Contains(e.ResponseStatus.Message, "no preferred addresses found") {
 		r.explainNoKubelet(e.ObjectRef)
 	}

@@ -30,10 +30,10 @@ type history struct {
 	// created describes the latest create of each name. One with generateName goes under its kind,
 	// because the audit log has no name for it.
 	created recent.Map[audit.Ref, creation]
-	// tornDown holds the kinds of which a test has deleted an object, by namespace. startedOver is when a test
-	// last created one of those again, as the next test in a shared namespace does.
-	tornDown    recent.Map[audit.Ref, bool]
-	startedOver recent.Map[string, time.Time]
+	// testCreated is when a request that is marked as a test's last created something in each namespace.
+	testCreated recent.Map[string, time.Time]
+	// goroutine is that of the last request that was marked as a test's.
+	goroutine string
 	// statusWritten holds the pods and workloads that have been given a status.
 	statusWritten recent.Map[audit.Ref, bool]
 	// namespaceDeleted is when each namespace's deletion was asked for.
@@ -48,11 +48,15 @@ type history struct {
 type creation struct {
 	at                   time.Time
 	byController, byTest bool
+	// marked is set if it is sure to be a test's.
+	marked bool
 }
 
 type deletion struct {
 	ref audit.Ref
 	at  time.Time
+	// goroutine is that of the test that asked for the deletion, or that had last used the cluster.
+	goroutine string
 }
 
 func newHistory() *history {
@@ -63,6 +67,7 @@ func newHistory() *history {
 
 func (h *history) observe(e *audit.Event) {
 	ref, code := e.ObjectRef, e.ResponseStatus.Code
+	h.goroutine = cmp.Or(e.Test().Goroutine, h.goroutine)
 	if e.Begins() {
 		if e.Deletes() {
 			h.deleting[e.AuditID] = ref
@@ -97,11 +102,11 @@ func needsKubelet(ref audit.Ref) bool {
 }
 
 func (h *history) noteCreated(e *audit.Event) {
-	ref := e.ObjectRef
-	h.created.Put(ref, creation{at: e.RequestReceivedTimestamp, byController: e.ByController(), byTest: e.ByTest()})
+	ref, marked := e.ObjectRef, e.Test().Goroutine != ""
+	h.created.Put(ref, creation{at: e.RequestReceivedTimestamp, byController: e.ByController(), byTest: e.ByTest(), marked: marked})
 	h.statusWritten.Delete(ref)
-	if _, again := h.tornDown.Get(ref.Collection()); again && e.ByTest() {
-		h.startedOver.Put(ref.Namespace, e.RequestReceivedTimestamp)
+	if marked {
+		h.testCreated.Put(ref.Namespace, e.RequestReceivedTimestamp)
 	}
 	if ref.Is("namespaces") {
 		h.namespaceDeleted.Delete(ref.Name)
@@ -109,13 +114,10 @@ func (h *history) noteCreated(e *audit.Event) {
 }
 
 func (h *history) noteDeleted(uid types.UID, ref audit.Ref, e *audit.Event) {
-	if e.ByTest() {
-		h.tornDown.Put(ref.Collection(), true)
-	}
 	if _, known := h.deleted.Get(uid); uid == "" {
 		h.unseen.Insert(ref.GroupResource())
 	} else if !known {
-		h.deleted.Put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp})
+		h.deleted.Put(uid, deletion{ref: ref, at: e.RequestReceivedTimestamp, goroutine: h.goroutine})
 		h.lastDeleted.Put(ref, uid)
 	}
 	switch {
@@ -143,10 +145,10 @@ func (h *history) mayHaveBeenDeleted(owner audit.Ref) bool {
 	return h.deleted.HasForgotten() || h.unseen.Has(owner.GroupResource())
 }
 
-// successor reports whether a test has created a new object with a deleted object's name, and when.
-func (h *history) successor(gone deletion) (at time.Time, exists bool) {
+// successor returns the creation of a new object with a deleted object's name, if a test may have made one.
+func (h *history) successor(gone deletion) (creation, bool) {
 	create, _ := h.created.Get(gone.ref)
-	return create.at, create.at.After(gone.at) && create.byTest
+	return create, create.at.After(gone.at) && create.byTest
 }
 
 // madeByController reports whether a controller seems to have created an object. No test

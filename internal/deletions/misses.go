@@ -11,7 +11,6 @@ import (
 	"k8s.io/client-go/rest"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
-	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 )
 
@@ -86,7 +85,7 @@ func (r *Record) awaitsCause(m pendingMiss) bool {
 
 // Explaining returns a copy of a client's config. If a request through it fails because of something
 // that a controller did, the reason is logged before the request returns, so that it appears in the
-// output of the same test. The operator's requests are marked instead, so that none is taken for a test's.
+// output of the same test. Each request is marked, so that none of the operator's is taken for a test's.
 func (r *Record) Explaining(config *rest.Config) *rest.Config {
 	if r.log.Off() != nil {
 		return config
@@ -95,12 +94,9 @@ func (r *Record) Explaining(config *rest.Config) *rest.Config {
 }
 
 func (r *Record) roundTrip(request *http.Request, next http.RoundTripper) (*http.Response, error) {
-	r.marking.Store(true)
-	if caller.IsOperator() {
-		return next.RoundTrip(audit.MarkOperators(request))
-	}
+	request = audit.MarkCaller(request)
 	response, err := next.RoundTrip(request)
-	if err != nil || !isMissStatus(response.StatusCode) {
+	if err != nil || audit.FromOperator(request) || !isMissStatus(response.StatusCode) {
 		return response, err
 	}
 	// Other tests' misses are no reason to wait.

@@ -6,9 +6,8 @@ import (
 	"slices"
 	"strings"
 
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
 	corev1 "k8s.io/api/core/v1"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -52,7 +51,7 @@ func (r *Record) observeCollector(e *audit.Event) {
 		}
 	case "delete":
 		action := newAction(collectorActor, Deleted, ref, "")
-		action.uid, action.lingers = before.UID, e.Response().Metadata.Holds()
+		action.uid, action.labels, action.lingers = before.UID, before.Labels, e.Response().Metadata.Holds()
 		r.history.noteCollected(ref, before)
 		r.addForOwners(action, before.OwnerReferences, "")
 	case "patch":
@@ -66,7 +65,8 @@ func (r *Record) observeCollector(e *audit.Event) {
 			if slices.Contains(before.Finalizers, metav1.FinalizerOrphanDependents) && !slices.Contains(kept, metav1.FinalizerOrphanDependents) {
 				action.Reason = fmt.Sprintf("%q: the dependents of UID %s are orphaned", metav1.FinalizerOrphanDependents, after.UID)
 			}
-			action.uid, action.lingers = after.UID, len(kept) > 0
+			action.uid, action.labels, action.lingers = after.UID, after.Labels, len(kept) > 0
+			action.trigger, _ = r.history.deleted.Get(after.UID)
 			r.add(action)
 		case strings.Contains(patch, `"ownerReferences"`):
 			r.observeRelease(e, before, after)
@@ -116,16 +116,15 @@ func (r *Record) observeOtherController(e *audit.Event) {
 // whyDeleted returns the reason for a controller's delete, or "" if nothing shows it.
 func whyDeleted(e *audit.Event) string {
 	deleted := e.Response()
-	for _, owner := range deleted.Metadata.OwnerReferences {
-		if e.Controller() == strings.ToLower(owner.Kind)+"-controller" {
-			return kube.OwnerName(owner) + " no longer needs it"
-		}
-	}
 	// The scheduler and the controllers that evict a pod write their reason into it first.
 	for _, condition := range deleted.Status.Conditions {
 		if condition.Type == string(corev1.DisruptionTarget) && condition.Status == string(corev1.ConditionTrue) {
 			return printable.Line(condition.Message)
 		}
+	}
+	// The other workloads also delete a pod in order to replace it.
+	if owners := deleted.Metadata.OwnerReferences; e.Controller() == "replicaset-controller" && len(owners) == 1 {
+		return kube.OwnerName(owners[0]) + " no longer needs it"
 	}
 	return ""
 }

@@ -28,13 +28,12 @@ const (
 	searchPause       = 10 * time.Second
 )
 
-// An OwnerFinder looks for an owner in every namespace. The result has the owner's kind
-// and, if the owner was found in a namespace, that namespace.
-type OwnerFinder func(context.Context, metav1.OwnerReference) (kube.Object, error)
+// An OwnerFinder looks for an owner in every namespace.
+type OwnerFinder func(context.Context, metav1.OwnerReference) (kube.OwnerSearch, error)
 
 // FindNoOwner is the OwnerFinder for a caller that has no use for the reasons of deletions.
-func FindNoOwner(context.Context, metav1.OwnerReference) (kube.Object, error) {
-	return kube.Object{}, errors.ErrUnsupported
+func FindNoOwner(context.Context, metav1.OwnerReference) (kube.OwnerSearch, error) {
+	return kube.OwnerSearch{}, errors.ErrUnsupported
 }
 
 // owners is what a Record knows of the owners that the garbage collector has acted for.
@@ -42,7 +41,7 @@ type owners struct {
 	// foreground holds those that it saw in foreground deletion, waiting for their dependents.
 	foreground recent.Map[types.UID, bool]
 	// found holds the results of searches.
-	found recent.Map[types.UID, kube.Object]
+	found recent.Map[types.UID, kube.OwnerSearch]
 	// inquiries are the actions whose reasons wait for a search, oldest first.
 	inquiries []*inquiry
 	inquired  chan struct{}
@@ -74,12 +73,14 @@ func (r *Record) addForOwners(action Action, owners []metav1.OwnerReference, suf
 	}
 }
 
-// needsSearch reports whether only a search can tell if an owner is elsewhere, or never existed.
+// needsSearch reports whether only a search can tell if an owner is elsewhere, or never existed,
+// or whether a test has reused its name.
 func (r *Record) needsSearch(owner metav1.OwnerReference) bool {
 	_, waiting := r.owners.foreground.Get(owner.UID)
-	_, deleted := r.history.deleted.Get(owner.UID)
+	gone, deleted := r.history.deleted.Get(owner.UID)
+	heir, reused := r.history.successor(gone)
 	_, searched := r.owners.found.Get(owner.UID)
-	return serverUID.MatchString(string(owner.UID)) && !waiting && !deleted && !searched
+	return serverUID.MatchString(string(owner.UID)) && !waiting && !searched && (!deleted || reused && !heir.marked)
 }
 
 // searchOwners concludes the inquiries, until lifetime ends. It holds no lock during a search.
@@ -95,7 +96,7 @@ func (r *Record) searchOwners(lifetime context.Context, find OwnerFinder) {
 			}
 			continue
 		}
-		found := map[types.UID]kube.Object{}
+		found := map[types.UID]kube.OwnerSearch{}
 		for _, owner := range unknown {
 			if time.Since(timedOut) < searchPause || !budget.Allow() {
 				break
@@ -125,7 +126,7 @@ func (r *Record) firstInquiry() (unknown []metav1.OwnerReference, pending bool) 
 
 // answerFirstInquiry reads the audit log first, because an owner that was not found may
 // just have been deleted.
-func (r *Record) answerFirstInquiry(found map[types.UID]kube.Object) {
+func (r *Record) answerFirstInquiry(found map[types.UID]kube.OwnerSearch) {
 	defer r.current()()
 	for uid, o := range found {
 		r.owners.found.Put(uid, o)
@@ -148,6 +149,7 @@ func (r *Record) conclude(q *inquiry) {
 		_, waiting := r.owners.foreground.Get(owner.UID)
 		namespace, existed := r.locate(owner, action.Namespace)
 		gone, deleted := r.history.deleted.Get(owner.UID)
+		action.trigger = gone
 		switch {
 		case waiting:
 			state, action.foreground = "is being deleted in the foreground", true
@@ -157,7 +159,8 @@ func (r *Record) conclude(q *inquiry) {
 		case !existed:
 			action.Habit = inventedOwner(action, owner)
 		case deleted && action.Verb == Deleted && !r.history.madeByController(action.Ref()):
-			action.owner = gone
+			search, _ := r.owners.found.Get(owner.UID)
+			action.owner, action.heirUnowned = gone, search.UnownedNamesake
 		}
 		reasons = append(reasons, fmt.Sprintf("%s %s", describeOwner(owner), state))
 	}
@@ -167,7 +170,7 @@ func (r *Record) conclude(q *inquiry) {
 	r.publish(action)
 	if action.Habit != (Habit{}) {
 		r.tell(action)
-	} else if reusedAt, reused := r.history.successor(action.owner); reused && r.polls.ReadSince(action.Ref(), reusedAt) {
+	} else if heir, reused := r.history.successor(action.owner); reused && r.polls.ReadSince(action.Ref(), heir.at) {
 		r.checkReuse(action)
 	}
 }

@@ -12,8 +12,6 @@ import (
 
 	"golang.org/x/time/rate"
 
-	"sync/atomic"
-
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
@@ -43,8 +41,6 @@ type Record struct {
 	log    *audit.Log
 	logger *logging.Logger
 	polls  *polls.Tracker
-	// marking is set once a request has come through Explaining.
-	marking atomic.Bool
 	// budget limits the rate at which actions are logged. Advice has its own limit, because
 	// it matters most for the actions that went unlogged.
 	budget, adviceBudget *rate.Limiter
@@ -63,9 +59,9 @@ type Record struct {
 	actions []*Action
 	// removals holds, for each name, the action that removed the latest object of that name.
 	removals recent.Map[audit.Ref, *Action]
-	// collected holds, for each of an object's audit.Ref.Readers, the last object that the garbage
-	// collector took away. It stays there even if a new object takes the name.
-	collected recent.Map[audit.Ref, *Action]
+	// collected holds, for each of an object's audit.Ref.Readers, the last objects that the garbage
+	// collector took away, the latest first. One stays there even if a new object takes its name.
+	collected recent.Map[audit.Ref, []*Action]
 	// testBegan is when kcmtest last saw a test begin.
 	testBegan time.Time
 	forgotten int
@@ -141,7 +137,8 @@ func (r *Record) index(action *Action) {
 	}
 	if action.Actor == collectorActor {
 		for _, ref := range action.Ref().Readers() {
-			r.collected.Put(ref, action)
+			earlier, _ := r.collected.Get(ref)
+			r.collected.Put(ref, append([]*Action{action}, earlier[:min(len(earlier), keptSuspects)]...))
 		}
 	}
 }

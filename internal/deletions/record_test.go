@@ -5,6 +5,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"net/http"
+	"net/http/httptest"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -48,7 +49,7 @@ func TestAReasonIsLoggedAgainAfterAPause(t *testing.T) {
 // collected returns the events of the garbage collector deleting a ConfigMap whose owner it has not found.
 func collected(name string) []audit.Event {
 	read := audittest.Done(kube.CollectorUser, "get", "configmaps "+name)
-	read.ResponseObject = json.RawMessage(`{"metadata": {"uid": "1", "ownerReferences": [
+	read.ResponseObject = json.RawMessage(`{"metadata": {"uid": "1", "labels": {"app": "shop"}, "ownerReferences": [
 		{"apiVersion": "v1", "kind": "Secret", "name": "owner", "uid": "6871dcd2-3a46-478a-a953-0c07f654750f"}]}}`)
 	return []audit.Event{read, audittest.Done(kube.CollectorUser, "delete", "configmaps "+name)}
 }
@@ -61,7 +62,7 @@ func notFound(t *testing.T, record *Record, log audittest.Log, id, name string) 
 		log.Add(event)
 		return &http.Response{StatusCode: http.StatusNotFound, Header: http.Header{"Audit-Id": {id}}, Body: http.NoBody}, nil
 	})
-	response, err := record.roundTrip(new(http.Request).WithContext(t.Context()), answer)
+	response, err := record.roundTrip(httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil), answer)
 	kit.Must(t, err)
 	kit.Must(t, response.Body.Close())
 }
@@ -69,14 +70,14 @@ func notFound(t *testing.T, record *Record, log audittest.Log, id, name string) 
 func TestOneTestsNotFoundDelaysNoOther(t *testing.T) {
 	record, log, logged := newRecord(t)
 	searching, answer, gaveUp := make(chan struct{}), make(chan struct{}), new(atomic.Bool)
-	defer record.Follow(func(ctx context.Context, _ metav1.OwnerReference) (kube.Object, error) {
+	defer record.Follow(func(ctx context.Context, _ metav1.OwnerReference) (kube.OwnerSearch, error) {
 		close(searching)
 		select {
 		case <-answer:
 		case <-ctx.Done():
 			gaveUp.Store(true)
 		}
-		return kube.Object{Kind: kube.Core("Secret", true), ObjectMeta: kit.Meta("elsewhere", "owner")}, nil
+		return kube.OwnerSearch{Kind: kube.Core("Secret", true), Namespace: "elsewhere"}, nil
 	})()
 	log.Add(collected("slow/child")...)
 	<-searching

@@ -101,26 +101,36 @@ func (c *Client) OwnedPods(ctx context.Context, owner Object) ([]corev1.Pod, err
 	return slices.DeleteFunc(list.Items, func(pod corev1.Pod) bool { return !owned.Has(pod.UID) }), nil
 }
 
-// FindOwner looks for an owner in every namespace. The result has only its Kind set, and its
-// Namespace if the owner was found in one.
-func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (Object, error) {
+// An OwnerSearch is the result of looking for an owner.
+type OwnerSearch struct {
+	Kind Kind
+	// Namespace is set if the owner was found in one.
+	Namespace string
+	// UnownedNamesake is set if only other objects have the owner's name, and none of them has an owner.
+	UnownedNamesake bool
+}
+
+// FindOwner looks for an owner in every namespace.
+func (c *Client) FindOwner(ctx context.Context, owner metav1.OwnerReference) (OwnerSearch, error) {
 	api, err := c.Discover(ctx)
 	kind, served := api.OwnerKind(owner)
 	if err == nil && !served {
 		err = fmt.Errorf("the API server serves no kind %q", owner.Kind)
 	}
-	if err != nil || !kind.Namespaced {
-		return Object{Kind: kind}, err
+	if err != nil {
+		return OwnerSearch{}, err
 	}
 	named := fields.OneTermEqualSelector(metav1.ObjectNameField, owner.Name).String()
 	list, err := c.resource(kind, "").List(ctx, metav1.ListOptions{FieldSelector: named, Limit: noLimit})
 	if err != nil {
-		return Object{}, err
+		return OwnerSearch{}, err
 	}
+	unowned := len(list.Items) > 0
 	for _, item := range list.Items {
 		if item.UID == owner.UID {
-			return Object{Kind: kind, ObjectMeta: metav1.ObjectMeta{Namespace: item.Namespace}}, nil
+			return OwnerSearch{Kind: kind, Namespace: item.Namespace}, nil
 		}
+		unowned = unowned && len(item.OwnerReferences) == 0
 	}
-	return Object{Kind: kind}, nil
+	return OwnerSearch{Kind: kind, UnownedNamesake: unowned}, nil
 }

@@ -2,12 +2,16 @@
 package polls
 
 import (
+	"net/url"
 	"slices"
 	"strings"
 	"sync"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
+
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/recent"
 )
 
@@ -18,15 +22,21 @@ const (
 	// Gomega's defaults, which are 0.1 s for Consistently and 1 s for Eventually.
 	StallTime  = 600 * time.Millisecond
 	stallReads = 4
-	// Some operators never stop writing, so a Poll as long as this counts as stalled between their writes.
-	longPoll = 3 * time.Second
+	// LongTime is longer than most waits that succeed. Some operators never stop writing, and some
+	// polls are slow, so a Poll of this length counts as stalled whenever a read finds nothing new.
+	LongTime  = 2500 * time.Millisecond
+	longReads = 3
 )
 
 // A Poll is a series of reads of one object, or of one kind. It may be a single read.
 type Poll struct {
 	audit.Ref
+	// Test and Selector are those of the last read. Test is the zero value if that was not marked.
+	caller.Test
+	Selector    string
 	Began, Last time.Time
 
+	reads int
 	// sameReads counts the latest reads that have all found the same, the first of them at sameSince.
 	sameReads int
 	sameSince time.Time
@@ -37,7 +47,14 @@ type Poll struct {
 // Stalled reports whether the Poll has been getting nowhere. If it ends like that, it has timed out,
 // unless its purpose was to see that nothing changes.
 func (p Poll) Stalled() bool {
-	return p.sameReads >= stallReads && p.Last.Sub(p.sameSince) >= StallTime || p.sameReads > 1 && p.Last.Sub(p.Began) >= longPoll
+	return p.sameReads >= stallReads && p.Last.Sub(p.sameSince) >= StallTime ||
+		p.sameReads > 1 && p.reads >= longReads && p.Last.Sub(p.Began) >= LongTime
+}
+
+// Selects reports whether the Poll's reads would return an object with some labels.
+func (p Poll) Selects(objectLabels map[string]string) bool {
+	selector, err := labels.Parse(p.Selector)
+	return err == nil && selector.Matches(labels.Set(objectLabels))
 }
 
 // Recent reports whether the Poll may still be going on, or has only just ended.
@@ -47,7 +64,7 @@ func (p Poll) Recent() bool { return time.Since(p.Last) < longestPause }
 type Tracker struct {
 	mu    sync.Mutex
 	polls recent.Map[audit.Ref, *Poll]
-	// deleted is when a test last deleted something in each namespace.
+	// deleted is when a test last tried to delete something in each namespace.
 	deleted  recent.Map[string, time.Time]
 	listener func(Poll)
 }
@@ -70,6 +87,9 @@ func (t *Tracker) Listen(listener func(Poll)) {
 func (t *Tracker) Observe(e *audit.Event) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if e.Deletes() && e.ByTest() {
+		t.deleted.Put(e.ObjectRef.Home(), e.RequestReceivedTimestamp)
+	}
 	if IsRead(e) {
 		t.noteRead(e)
 	} else if e.Changes() {
@@ -91,22 +111,26 @@ func (t *Tracker) noteRead(e *audit.Event) {
 	p, known := t.polls.Get(ref)
 	// A tear-down often waits for the very thing that the test has given up on. That is no answer to the test's Poll.
 	deleted, _ := t.deleted.Get(ref.Home())
-	if !known || at.Sub(p.Last) > longestPause || p.Stalled() && deleted.After(p.Last) {
+	if !known || p.Wait != e.Test().Wait || at.Sub(p.Last) > longestPause || p.Stalled() && deleted.After(p.Last) {
 		p = &Poll{Ref: ref, Began: at, changed: true}
 	}
 	if p.changed {
 		p.sameReads, p.sameSince, p.changed = 0, at, false
 	}
+	p.reads++
 	p.sameReads++
-	p.Last = at
+	p.Last, p.Test, p.Selector = at, e.Test(), selectorOf(e)
 	t.polls.Put(ref, p)
 	t.listener(*p)
 }
 
+func selectorOf(e *audit.Event) string {
+	_, query, _ := strings.Cut(e.RequestURI, "?")
+	values, _ := url.ParseQuery(query) // The API server ignores a malformed parameter too.
+	return values.Get("labelSelector")
+}
+
 func (t *Tracker) noteChange(e *audit.Event) {
-	if e.Deletes() && e.ByTest() {
-		t.deleted.Put(e.ObjectRef.Home(), e.RequestReceivedTimestamp)
-	}
 	for _, ref := range e.ObjectRef.Readers() {
 		p, known := t.polls.Get(ref)
 		if !known {

@@ -3,69 +3,84 @@ package report
 import (
 	"context"
 	"slices"
+	"strings"
 	"sync/atomic"
-	"time"
 
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
 // A Failure makes the report on a test. A test's cleanup comes after its own tear-down, which removes
 // the evidence and causes trouble of its own. So the report is gathered when the test first uses the
-// cluster after it has failed, before that request is sent.
+// cluster after it has failed, before that request is sent. A Go test can go on from there and fail for
+// another reason, so it is gathered once more when the test ends.
 type Failure struct {
 	Window
-	limit    func() (context.Context, context.CancelFunc)
-	unhook   func()
-	snapshot atomic.Pointer[snapshot]
+	limit  func() (context.Context, context.CancelFunc)
+	unhook func()
+
+	// taken is nil until the failure has been seen.
+	taken atomic.Pointer[snapshot]
 }
 
 type snapshot struct {
 	found Report
-	at    time.Time
+	// final is set if the test could only tear down from then on.
+	final bool
 }
 
 // AwaitFailure must be called on the test's goroutine, and so is failed. limit bounds the gathering.
 func (w Window) AwaitFailure(failed func() bool, limit func() (context.Context, context.CancelFunc)) *Failure {
 	f := &Failure{Window: w, limit: limit}
-	f.unhook = w.Hooks.Add(func(panicking bool) {
-		if panicking || failed() {
-			f.take()
+	f.unhook = w.Hooks.Add(func(stage caller.Stage) {
+		if stage == caller.Panicking || failed() {
+			f.take(stage != caller.Running)
 		} else {
-			f.snapshot.Store(nil) // A window can last for several specs, and the one that failed has ended.
+			f.taken.Store(nil) // A window can last for several specs, and the one that failed has ended.
 		}
 	})
 	return f
 }
 
-func (f *Failure) take() *snapshot {
-	if taken := f.snapshot.Load(); taken != nil {
-		return taken
+func (f *Failure) take(final bool) Report {
+	first := f.taken.Load()
+	if first != nil && (first.final || !final) {
+		return first.found
 	}
 	ctx, cancel := f.limit()
 	defer cancel()
-	taken := &snapshot{found: f.gather(ctx), at: time.Now()}
-	f.snapshot.Store(taken)
-	return taken
+	found := f.gather(ctx)
+	if first != nil {
+		found = slices.Concat(first.found, found.newSince(first.found).with(Afterwards))
+	}
+	f.taken.Store(&snapshot{found: found, final: final})
+	return found
 }
 
-// Close stops waiting for the failure, and reports whether it has been seen.
-func (f *Failure) Close() (seen bool) {
-	f.unhook()
-	return f.snapshot.Load() != nil
+// newSince leaves out what is routine, and the objects that an earlier report has described already.
+func (r Report) newSince(earlier Report) Report {
+	subject := func(e Entry) string {
+		name, _, _ := strings.Cut(e.identity(), ": ")
+		return name
+	}
+	return slices.DeleteFunc(slices.Clone(r), func(e Entry) bool {
+		described := slices.ContainsFunc(earlier, func(old Entry) bool { return old.Topic == e.Topic && subject(old) == subject(e) })
+		return described || e.Topic == Deleted || e.Topic == Waiting
+	})
+}
+
+// Close stops waiting for the failure.
+func (f *Failure) Close() { f.unhook() }
+
+// ClusterGone keeps the report from being gathered again, and reports whether it has been gathered at all.
+func (f *Failure) ClusterGone() (gathered bool) {
+	taken := f.taken.Load()
+	if taken != nil {
+		f.taken.Store(&snapshot{found: taken.found, final: true})
+	}
+	return taken != nil
 }
 
 // Report returns what had happened when the test failed, or "" if all of it has already been
 // reported. current is the test that the report is printed for.
-func (f *Failure) Report(current scope.Test) string {
-	taken := f.take()
-	if f.test.Alone {
-		return f.print(taken.found, current)
-	}
-	// Unlike a spec, a Go test can go on after it has failed, and fail for another reason.
-	later := f.Window
-	later.opened = taken.at
-	f.Record.CatchUp()
-	routine := func(e Entry) bool { return e.Topic != Habits && e.Topic != Missed }
-	since := slices.Concat(entries(Broken, later.failures(false)...), later.denials(), slices.DeleteFunc(later.recorded(nil), routine))
-	return f.print(slices.Concat(taken.found, since.with(Afterwards)), current)
-}
+func (f *Failure) Report(current scope.Test) string { return f.print(f.take(true), current) }

@@ -13,6 +13,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/polls"
+	"github.com/kcmenv/envtest-kcm/internal/recent"
 )
 
 // A Feed reports on a cluster whose tests it knows nothing of, not even when one begins or fails. The
@@ -28,7 +29,7 @@ type Feed struct {
 	// deleted holds the namespaces that tests have deleted since the last CatchUp.
 	deleted []string
 	// looks is used only by CatchUp.
-	looks map[string]look
+	looks recent.Map[string, look]
 }
 
 // A look is what was found for a poll. The next is due when the poll has lasted twice as long.
@@ -40,7 +41,7 @@ type look struct {
 
 // Feed passes findings to send as they are made. They replace those sent with the same key before.
 func (b *Builder) Feed(send func(key string, found Report)) *Feed {
-	f := &Feed{builder: b, send: send, pending: map[string]polls.Poll{}, looks: map[string]look{}}
+	f := &Feed{builder: b, send: send, pending: map[string]polls.Poll{}}
 	b.Record.Listen(f.noteAction)
 	b.Record.Polls().Listen(f.notePoll)
 	b.Log.Subscribe(f)
@@ -60,17 +61,21 @@ func (f *Feed) Observe(e *audit.Event) {
 func (*Feed) Break(error) {}
 
 func (f *Feed) noteAction(action deletions.Action) {
-	miss := action.Miss
-	symptom, evidence := miss.String(), FailedWrite
-	switch {
-	case miss.Verb == "":
-		symptom, evidence = "", NoEvidence
-	case !miss.IsWrite():
+	key, miss := fmt.Sprint("action ", action.ID), action.Miss
+	found := f.builder.neverStarted(action)
+	if miss.Verb == "" {
+		f.send(key, append(found, actionEntry(action, "", NoEvidence)))
+		return
+	}
+	evidence := FailedWrite
+	if !miss.IsWrite() || miss.Verb == "delete" {
 		evidence = NotFound
-	case action.Verb == deletions.FinalizerRemoved && miss.NotFound && miss.Verb != "delete" && miss.Subresource == "":
+	} else if action.Verb == deletions.FinalizerRemoved && miss.NotFound && miss.Subresource == "" {
 		evidence = Hurt // Only a helper that strips the finalizer writes to such an object.
 	}
-	f.send(fmt.Sprint("action ", action.ID), append(f.builder.neverStarted(action), actionEntry(action, symptom, evidence)))
+	// Each verb has its own key, so that a tear-down's delete does not replace the read that failed the test.
+	f.send(key, found)
+	f.send(key+miss.Verb, Report{actionEntry(action, miss.String(), evidence)})
 }
 
 func (f *Feed) notePoll(p polls.Poll) {
@@ -93,14 +98,15 @@ func (f *Feed) CatchUp(ctx context.Context) {
 		f.send(fmt.Sprint("namespace ", namespace, time.Now()), f.builder.leftUnready(ctx, namespace))
 	}
 	for key, p := range pending {
-		last := f.looks[key]
+		last, _ := f.looks.Get(key)
 		switch {
 		case !p.Stalled() && last.sent:
-			f.send(key, nil)
+			// The answer may have been the next test's, and what the garbage collector did stays true.
+			f.send(key, slices.DeleteFunc(last.found.with(Nearby), func(e Entry) bool { return e.Topic != Missed }))
 		case p.Stalled() && !p.Last.Before(last.due):
 			last.due = p.Last.Add(p.Last.Sub(p.Began))
 			// A look that was cut short must not replace a whole one.
-			if found := f.builder.behind(ctx, p); ctx.Err() == nil {
+			if found := f.builder.whyStalled(ctx, p); ctx.Err() == nil {
 				last.found = found
 			}
 			f.send(key, last.found)
@@ -108,7 +114,7 @@ func (f *Feed) CatchUp(ctx context.Context) {
 			f.send(key, last.found)
 		}
 		last.sent = p.Stalled()
-		f.looks[key] = last
+		f.looks.Put(key, last)
 	}
 }
 
@@ -127,10 +133,15 @@ func (f *Feed) Conclude(ctx context.Context) {
 	f.send(fmt.Sprint("end ", time.Now()), append(found, b.gaps(ctx)...))
 }
 
-// behind returns what may be why a poll has stalled.
-func (b *Builder) behind(ctx context.Context, p polls.Poll) (r Report) {
-	if action, found := b.Record.Behind(p); found {
-		r = append(r, actionEntry(action, deletions.Symptom(p), Hurt))
+// whyStalled returns what may be why a poll has stalled.
+func (b *Builder) whyStalled(ctx context.Context, p polls.Poll) (r Report) {
+	var distant Report
+	for _, suspect := range b.Record.Suspects(p) {
+		if suspect.Fresh {
+			r = append(r, actionEntry(suspect.Action, suspect.Symptom, Hurt))
+		} else {
+			distant = append(distant, actionEntry(suspect.Action, suspect.Symptom, Nearby))
+		}
 	}
 	listing, _ := b.list(ctx, p.Namespace) // Without it, there is only less to say.
 	wanted, others := splitAwaited(listing.Objects, []polls.Poll{p})
@@ -138,9 +149,9 @@ func (b *Builder) behind(ctx context.Context, p polls.Poll) (r Report) {
 	warnings := b.warnings(ctx, []string{p.Namespace}, func(corev1.Event) bool { return true }, listing.Objects, kube.UIDs(wanted))
 	r = append(r, slices.DeleteFunc(slices.Clone(warnings), func(e Entry) bool { return e.Evidence != Hurt })...)
 	if len(r) > 0 || p.Namespace == "" {
-		return r
+		return append(r, distant...)
 	}
-	return slices.Concat(background(ctx, b.Cluster, others, Summary), warnings).with(Nearby)
+	return slices.Concat(distant, background(ctx, b.Cluster, others, Summary), warnings).with(Nearby)
 }
 
 // leftUnready returns what is not ready in a namespace that a test has just deleted, in case it failed

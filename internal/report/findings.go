@@ -79,7 +79,7 @@ func (w Window) denials() (r Report) {
 		}
 		found := entries(Refused, denial.String())
 		if slices.Contains(latest, denial) {
-			found.with(Hurt)
+			found = found.with(Hurt)
 		}
 		r = append(r, found...)
 	}

@@ -53,7 +53,14 @@ const (
 // A group is the entries of one topic with one cause, the best supported first.
 type group []Entry
 
-// A section is groups of one topic.
+func (g group) title() string {
+	if g[0].Evidence == Afterwards {
+		return titles[g[0].Topic] + ", after the first failure"
+	}
+	return titles[g[0].Topic]
+}
+
+// A section is groups with one title.
 type section []group
 
 // sections sorts the entries, and drops those that repeat a text.
@@ -81,7 +88,7 @@ func (r Report) sections(style Style) (sections []section) {
 		groups = append(groups, group{e})
 	}
 	for i, g := range groups {
-		if i == 0 || g[0].Topic != groups[i-1][0].Topic {
+		if i == 0 || g.title() != groups[i-1].title() {
 			sections = append(sections, nil)
 		}
 		sections[len(sections)-1] = append(sections[len(sections)-1], g)
@@ -114,10 +121,14 @@ func (r Report) Format(style Style) string {
 }
 
 func (g group) examplesInSummary() int {
-	if g[0].Evidence > NoEvidence {
+	switch g[0].Evidence {
+	case Hurt:
 		return mostExamples
+	case NoEvidence:
+		return 1
+	default:
+		return 2
 	}
-	return 1
 }
 
 // A page is the lines so far. Several objects often need the same cure, so each is given only once.
@@ -145,7 +156,7 @@ func (p page) withWhatFits(s section) page {
 
 // with returns a copy of p that has the first few groups of a section too.
 func (p page) with(s section, groups int, examples func(group) int) page {
-	p = page{lines: append(slices.Clone(p.lines), titles[s[0][0].Topic]+":"), cured: maps.Clone(p.cured)}
+	p = page{lines: append(slices.Clone(p.lines), s[0].title()+":"), cured: maps.Clone(p.cured)}
 	for _, g := range s[:groups] {
 		p.add(g, examples(g))
 	}

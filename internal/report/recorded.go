@@ -1,7 +1,6 @@
 package report
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"time"
@@ -38,26 +37,31 @@ func (b *Builder) neverStarted(action deletions.Action) Report {
 // recorded returns the entries that come from the deletion log, newest first.
 func (w Window) recorded(awaited []polls.Poll) (r Report) {
 	var lastRead time.Time
-	symptoms := map[int]string{}
+	suspects := map[int]deletions.Suspect{}
 	for _, p := range slices.Backward(awaited) {
 		lastRead = p.Last
-		if action, found := w.Record.Behind(p); found {
-			symptoms[action.ID] = deletions.Symptom(p)
+		for _, suspect := range w.Record.Suspects(p) {
+			suspects[suspect.ID] = suspect
 		}
 	}
 	for _, action := range slices.Backward(w.Record.Since(w.opened)) {
 		if !w.covers(action.Ref().Home()) {
 			continue
 		}
-		symptom, evidence := symptoms[action.ID], NoEvidence
+		suspect, suspected := suspects[action.ID]
 		missed := time.Since(action.Miss.At) < lastMoment && action.Miss.At.After(w.opened)
-		if symptom != "" || missed && !action.Miss.At.Before(lastRead) {
-			evidence = Hurt
+		switch {
+		case suspect.Fresh:
+			r = append(r, actionEntry(action, suspect.Symptom, Hurt))
+		case missed && !action.Miss.At.Before(lastRead):
+			r = append(r, actionEntry(action, action.Miss.String(), Hurt))
+		case suspected:
+			r = append(r, actionEntry(action, suspect.Symptom, Nearby))
+		case missed:
+			r = append(r, actionEntry(action, action.Miss.String(), NoEvidence))
+		default:
+			r = append(r, actionEntry(action, "", NoEvidence))
 		}
-		if missed {
-			symptom = cmp.Or(symptom, action.Miss.String())
-		}
-		r = append(r, actionEntry(action, symptom, evidence))
 		r = append(r, w.neverStarted(action)...)
 	}
 	return r

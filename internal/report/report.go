@@ -38,11 +38,11 @@ const (
 	// Afterwards is for what happened once the test had failed already.
 	Afterwards Evidence = iota - 1
 	NoEvidence
-	// Nearby is for trouble beside a poll that has stalled for no known reason, or with what a test read before its tear-down.
+	// Nearby is for trouble that has only something to do with what a test was waiting for.
 	Nearby
-	// NotFound is for an object that a test asked for, as one does that waits for it to go.
+	// NotFound is for an object that a test read or deleted, as a wait or a tear-down does on purpose.
 	NotFound
-	// FailedWrite is for an object that a request could not change. A tear-down or an operator may expect that.
+	// FailedWrite is for an object that a request could not change. An operator may expect that.
 	FailedWrite
 	// Hurt is for what a test was waiting for when it failed or gave up, and for a part that is out of order.
 	Hurt
@@ -85,8 +85,9 @@ func objectEntries(topic Topic, lines ...string) Report {
 	return r
 }
 
-// with sets the evidence of every entry, and returns r.
+// with returns a copy of r whose entries all have some evidence.
 func (r Report) with(evidence Evidence) Report {
+	r = slices.Clone(r)
 	for i := range r {
 		r[i].Evidence = evidence
 	}

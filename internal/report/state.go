@@ -94,7 +94,7 @@ func (b *Builder) warnings(ctx context.Context, namespaces []string, keep func(c
 		about := event.InvolvedObject
 		found := objectEntries(Warnings, printable.Line(fmt.Sprintf("%s %s: %s: %s", about.Kind, kube.QualifiedName(about.Namespace, about.Name), event.Reason, event.Message)))
 		if wanted.Has(about.UID) {
-			found.with(Hurt)
+			found = found.with(Hurt)
 		}
 		r = append(r, found...)
 	}

@@ -81,10 +81,9 @@ func ReportOnFailure(t T, env *kcmenv.Environment) {
 		t.Helper()
 		// A test may have stopped the environment, and perhaps started it again.
 		now, err := access.Cluster(env)
-		switch seen := failure.Close(); {
-		case seen || now == c:
+		if now == c || failure.ClusterGone() {
 			reportIfFailed(t, failure)
-		case err == nil:
+		} else if err == nil {
 			reportIfFailed(t, awaitFailure(t, now, now.Reports().OpenAtStart(testOf(t))))
 		}
 	})

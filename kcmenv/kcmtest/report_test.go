@@ -276,7 +276,8 @@ func TestAReportShowsTheClusterAsItWasWhenTheTestFailed(t *testing.T) {
 		"by a helper": func(pod, _ client.Object) { kit.Must(t, env.DeleteAndWait(t.Context(), pod)) },
 	} {
 		u := &usersTest{name: name}
-		ns := kcmtest.Namespace(u, env)
+		ns := c.Add(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: "as-it-was-"}}).GetName()
+		kcmtest.ReportOnFailure(u, env)
 		secret, pod := c.Add(&corev1.Secret{ObjectMeta: kit.Meta(ns, "password")}), kit.Pod(ns, "web")
 		for _, name := range []string{"password", "misspelt"} {
 			kit.Mount(&pod.Spec, name, corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: name}})
@@ -289,8 +290,12 @@ func TestAReportShowsTheClusterAsItWasWhenTheTestFailed(t *testing.T) {
 		fixture := kit.ConfigMap(ns, "fixture")
 		fixture.OwnerReferences = []metav1.OwnerReference{{APIVersion: "v1", Kind: "Secret", Name: "invented", UID: "1234"}}
 		c.AwaitGone(c.Add(fixture))
+		held := c.Add(kit.Held(kit.ConfigMap(ns, "held")))
+		c.Remove(held)
 		report := u.fail()
-		wantOnceInOrder(t, report, "/web: Pending; FailedMount", "never existed")
+		wantOnceInOrder(t, report, "/web: Pending; FailedMount", "never existed", "What is stuck, after the first failure", "/held: finalizer")
 		wantNone(t, report, `"password" not found`)
+		c.Release(held)
+		kit.Must(t, env.DeleteAndWait(t.Context(), pod))
 	}
 }

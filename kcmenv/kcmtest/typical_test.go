@@ -105,9 +105,9 @@ func TestATypicalSuiteUnderInject(t *testing.T) {
 	for name := range causes {
 		lineOf(t, report, name)
 	}
-	// No poll of a spec that passes may come before those that gave up.
+	// Of the specs that pass, only the one with a long Consistently looks like those that gave up.
 	for _, line := range strings.Split(report, "\n")[:lineOf(t, report, "misspells a secret")+1] {
-		wantNone(t, line, "starts-a-database", "sees-", "never-reads")
+		wantNone(t, line, "starts-a-database", "sees-a-", "never-reads")
 	}
 	wantNone(t, report, "reusing the name", "never-reads/unread-a")
 	_, path, _ := strings.Cut(report, "the uncut report is in ")

@@ -89,7 +89,7 @@ var _ = Describe("A spec that passes", func() {
 		made(&batchv1.Job{ObjectMeta: named("pg-backup")})
 		Expect(c.Delete(ctx, db)).To(Succeed())
 		Eventually(listOf).WithArguments("batch/v1", "Job").Should(BeEmpty())
-		Consistently(listOf).WithArguments("batch/v1", "Job").Should(BeEmpty())
+		Consistently(listOf, timeout).WithArguments("batch/v1", "Job").Should(BeEmpty())
 	})
 
 	It("sees a child come back", func() {
