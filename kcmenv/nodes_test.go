@@ -94,9 +94,10 @@ func TestALostNode(t *testing.T) {
 
 	// An eviction has its own reason, and not its owner's.
 	pod = &c.PodsOf(db)[0]
-	c.Merge(node(pod.Spec.NodeName), `{"spec":{"taints":[{"key":"a","effect":"NoExecute"}]}}`)
+	tainted := node(pod.Spec.NodeName)
+	c.Merge(tainted, `{"spec":{"taints":[{"key":"a","effect":"NoExecute"}]}}`)
 	c.AwaitGone(pod)
-	c.Merge(node(pod.Spec.NodeName), `{"spec":{"taints":null}}`)
+	c.Merge(tainted, `{"spec":{"taints":null}}`)
 	dir := t.TempDir()
 	kit.Must(t, env.ExportLogs(dir))
 	kit.WantText(t, kit.ReadFile(t, filepath.Join(dir, "actions.log")), "pods default/db-0: deleted: Taint manager: deleting due to NoExecute taint")

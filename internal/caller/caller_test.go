@@ -18,10 +18,10 @@ func TestIdentify(t *testing.T) {
 	}, 0)
 
 	var seen []Test
-	twice := func(context.Context) (bool, error) {
+	twice := func(ctx context.Context) (bool, error) {
 		test, _ := Identify()
 		seen = append(seen, test)
-		return len(seen)%2 == 0, nil
+		return len(seen)%2 == 0, ctx.Err()
 	}
 	_ = wait.PollUntilContextCancel(t.Context(), 1, true, twice)
 	_ = wait.PollUntilContextCancel(t.Context(), 1, true, twice)

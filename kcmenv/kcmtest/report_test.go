@@ -193,6 +193,22 @@ func TestTheLastNotFoundComesFirstWithItsHint(t *testing.T) {
 	wantOnceInOrder(t, u.fail(), "What was asked for too late", ns+"/owner: a request to get it got NotFound", "PauseGC", "Pending")
 }
 
+func TestWhatATestLastAskedForComesFirst(t *testing.T) {
+	c := useShared(t)
+	for _, first := range []string{"web", "held"} {
+		u := &usersTest{name: first}
+		ns := c.Add(&corev1.Namespace{ObjectMeta: metav1.ObjectMeta{GenerateName: "last-asked-"}}).GetName()
+		kcmtest.ReportOnFailure(u, shared)
+		objects := map[string]client.Object{"web": c.Add(kit.Pod(ns, "web")), "held": c.Add(kit.Held(kit.ConfigMap(ns, "held")))}
+		c.Remove(objects["held"])
+		c.WantPresent(objects[first])
+		second := map[string]string{"web": "held", "held": "web"}[first]
+		wantOnceInOrder(t, u.fail(), ns+"/"+first+":", ns+"/"+second+":")
+		c.Release(objects["held"])
+		c.Remove(objects["web"])
+	}
+}
+
 func TestPendingPodsAreNamedWhenMadeEarlierOrAlreadyTornDown(t *testing.T) {
 	c := useShared(t)
 	c.Add(kit.Namespace("ordered"))
