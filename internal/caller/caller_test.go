@@ -2,7 +2,7 @@ package caller
 
 import (
 	"context"
-	"fmt"
+	"slices"
 	"testing"
 
 	"k8s.io/apimachinery/pkg/util/wait"
@@ -53,7 +53,7 @@ func TestHooksRunOnlyForTheirOwnTest(t *testing.T) {
 		panic("failed")
 	})
 	hooks.Run()
-	if want := []Stage{Running, Running, Panicking, Ending}; fmt.Sprint(ran) != fmt.Sprint(want) {
+	if want := []Stage{Running, Running, Panicking, Ending}; !slices.Equal(ran, want) {
 		t.Errorf("ran at %v, want %v", ran, want)
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"time"
 
+	"k8s.io/apimachinery/pkg/labels"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
 
@@ -48,7 +49,7 @@ type Action struct {
 
 	at     time.Time
 	uid    types.UID
-	labels map[string]string
+	labels labels.Set
 	// trigger is the deletion that led to the garbage collector's action: the owner's, or the object's own.
 	trigger deletion
 	// asked is when the object's namespace was deleted, if that is the reason for the action.

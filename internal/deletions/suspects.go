@@ -13,7 +13,7 @@ import (
 const (
 	// aftermath is how long after the garbage collector's action a poll may begin, and count as following it.
 	aftermath = 5 * time.Second
-	// keptSuspects is how many of the garbage collector's actions are kept for each kind in a namespace.
+	// keptSuspects is how many of the garbage collector's actions on a kind in a namespace are kept, besides the latest.
 	keptSuspects = 32
 )
 
@@ -42,7 +42,8 @@ func (r *Record) Suspects(p polls.Poll) (suspects []Suspect) {
 
 func (r *Record) takenFrom(p polls.Poll) []*Action {
 	actions, _ := r.collected.Get(p.Ref)
-	return slices.DeleteFunc(slices.Clone(actions), func(a *Action) bool { return a.lingers || !p.Selects(a.labels) })
+	selector := p.Selects()
+	return slices.DeleteFunc(slices.Clone(actions), func(a *Action) bool { return a.lingers || !selector.Matches(a.labels) })
 }
 
 func (r *Record) fresh(action *Action, p polls.Poll) bool {

@@ -51,10 +51,13 @@ func (p Poll) Stalled() bool {
 		p.sameReads > 1 && p.reads >= longReads && p.Last.Sub(p.Began) >= LongTime
 }
 
-// Selects reports whether the Poll's reads would return an object with some labels.
-func (p Poll) Selects(objectLabels map[string]string) bool {
+// Selects returns what matches the labels of the objects that the Poll's reads would return.
+func (p Poll) Selects() labels.Selector {
 	selector, err := labels.Parse(p.Selector)
-	return err == nil && selector.Matches(labels.Set(objectLabels))
+	if err != nil {
+		return labels.Nothing()
+	}
+	return selector
 }
 
 // Recent reports whether the Poll may still be going on, or has only just ended.
@@ -107,11 +110,11 @@ func IsRead(e *audit.Event) bool {
 }
 
 func (t *Tracker) noteRead(e *audit.Event) {
-	ref, at := e.ObjectRef.Whole(), e.StageTimestamp
+	ref, at, test := e.ObjectRef.Whole(), e.StageTimestamp, e.Test()
 	p, known := t.polls.Get(ref)
 	// A tear-down often waits for the very thing that the test has given up on. That is no answer to the test's Poll.
 	deleted, _ := t.deleted.Get(ref.Home())
-	if !known || p.Wait != e.Test().Wait || at.Sub(p.Last) > longestPause || p.Stalled() && deleted.After(p.Last) {
+	if !known || p.Wait != test.Wait || at.Sub(p.Last) > longestPause || p.Stalled() && deleted.After(p.Last) {
 		p = &Poll{Ref: ref, Began: at, changed: true}
 	}
 	if p.changed {
@@ -119,7 +122,7 @@ func (t *Tracker) noteRead(e *audit.Event) {
 	}
 	p.reads++
 	p.sameReads++
-	p.Last, p.Test, p.Selector = at, e.Test(), selectorOf(e)
+	p.Last, p.Test, p.Selector = at, test, selectorOf(e)
 	t.polls.Put(ref, p)
 	t.listener(*p)
 }

@@ -6,6 +6,8 @@ import (
 	"strings"
 	"sync/atomic"
 
+	"k8s.io/apimachinery/pkg/util/sets"
+
 	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
@@ -59,14 +61,24 @@ func (f *Failure) take(final bool) Report {
 
 // newSince leaves out what is routine, and the objects that an earlier report has described already.
 func (r Report) newSince(earlier Report) Report {
-	subject := func(e Entry) string {
-		name, _, _ := strings.Cut(e.identity(), ": ")
-		return name
+	described := sets.New[subject]()
+	for _, e := range earlier {
+		described.Insert(e.subject())
 	}
 	return slices.DeleteFunc(slices.Clone(r), func(e Entry) bool {
-		described := slices.ContainsFunc(earlier, func(old Entry) bool { return old.Topic == e.Topic && subject(old) == subject(e) })
-		return described || e.Topic == Deleted || e.Topic == Waiting
+		return e.Topic == Deleted || e.Topic == Waiting || described.Has(e.subject())
 	})
+}
+
+// A subject is what an entry is about, whatever it says of it.
+type subject struct {
+	topic Topic
+	name  string
+}
+
+func (e Entry) subject() subject {
+	name, _, _ := strings.Cut(e.identity(), ": ")
+	return subject{topic: e.Topic, name: name}
 }
 
 // Close stops waiting for the failure.
