@@ -20,6 +20,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/faults"
+	"github.com/kcmenv/envtest-kcm/internal/interrupt"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -88,6 +89,7 @@ func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text st
 	if err != nil {
 		return fmt.Errorf("set the state of pods: %w", err)
 	}
+	interrupt.Touch(ctx, c.Operator(), targets[0])
 	err = c.Steer(ctx, nodes.Wish{Target: targets[0], PodState: state})
 	if late := (nodes.LateError{}); errors.As(err, &late) {
 		return c.reports.Late(ctx, fmt.Sprintf("%s has not reached the state %s", targets[0], state), began, late.Objects)
@@ -102,7 +104,9 @@ func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text st
 func (c *Cluster) SetNodeReady(ctx context.Context, name string, ready bool) error {
 	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
 	defer cancel()
-	err := c.Steer(ctx, nodes.NodeWish(name, ready))
+	wish := nodes.NodeWish(name, ready)
+	interrupt.Touch(ctx, c.Operator(), wish.Target)
+	err := c.Steer(ctx, wish)
 	if errors.As(err, &nodes.LateError{}) {
 		err = fmt.Errorf("%w: %w", err, ctx.Err())
 	}
@@ -136,7 +140,7 @@ func observed(config *rest.Config, record *deletions.Record, o *operator.Operato
 		}
 		return next.RoundTrip(r)
 	})
-	return o.NoticingWatches(record.Explaining(config))
+	return o.Observed(record.Explaining(config))
 }
 
 // BeforeUse must be called before a test does anything to the cluster other than through a config
@@ -196,6 +200,7 @@ func (c *Cluster) CreateNamespace(ctx context.Context, test scope.Test, name str
 		return nil, err
 	}
 	c.Namespaces().Add(name, test)
+	interrupt.Touch(ctx, c.Operator(), kube.Named(kube.NamespaceKind(), "", name))
 	namespace, err := c.client.CoreV1().Namespaces().Create(ctx, &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: name}}, metav1.CreateOptions{})
 	if err != nil {
 		c.Namespaces().End(name)

@@ -45,6 +45,9 @@ func (v Variables) ControllerList() controllers.List {
 	return controllers.List{Origin: "KCM_CONTROLLERS", Text: v.Getenv("KCM_CONTROLLERS")}
 }
 
+// InterruptCase returns KCM_INTERRUPT.
+func (v Variables) InterruptCase() string { return strings.TrimSpace(v.Getenv("KCM_INTERRUPT")) }
+
 // NodeCount returns the number of nodes to simulate: KCM_NODES if it is set, or else count. origin
 // names the field or flag that count came from, for errors.
 func (v Variables) NodeCount(origin string, count int) (int, error) {

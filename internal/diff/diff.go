@@ -36,7 +36,7 @@ func flatten(path string, value json.RawMessage, into map[string]string) {
 	switch {
 	case json.Unmarshal(value, &fields) == nil && len(fields) > 0:
 		for key, field := range fields {
-			flatten(join(path, key), field, into)
+			flatten(Join(path, key), field, into)
 		}
 	case json.Unmarshal(value, &items) == nil && len(items) > 0:
 		for i, item := range items {
@@ -47,7 +47,8 @@ func flatten(path string, value json.RawMessage, into map[string]string) {
 	}
 }
 
-func join(path, key string) string {
+// Join returns the path of a field of the object at a path.
+func Join(path, key string) string {
 	switch {
 	case !plainKey.MatchString(key):
 		return path + "[" + strconv.Quote(key) + "]"

@@ -65,19 +65,22 @@ func (f Refusal) Matches(request Request, r *http.Request) bool {
 	case f.target.Namespace != "" && f.target.Namespace != request.Namespace:
 		return false
 	default:
-		return f.target.Name == "" || f.target.Name == cmp.Or(request.Name, NameInBody(r))
+		return f.target.Name == "" || f.target.Name == cmp.Or(request.Name, Metadata(Body(r)).Name)
 	}
 }
 
-// Answer returns what a RoundTripper should. An API error arrives as it would from the API server.
+// Answer returns what a RoundTripper should.
+func (f Refusal) Answer(r *http.Request) (*http.Response, error) { return Fail(r, f.err) }
+
+// Fail answers a request without sending it. An API error arrives as it would from the API server.
 // Any other arrives as a failure to reach the server, which wraps it.
-func (f Refusal) Answer(r *http.Request) (*http.Response, error) {
+func Fail(r *http.Request, answer error) (*http.Response, error) {
 	if r.Body != nil {
 		_ = r.Body.Close()
 	}
 	var fromServer apierrors.APIStatus
-	if !errors.As(f.err, &fromServer) {
-		return nil, f.err
+	if !errors.As(answer, &fromServer) {
+		return nil, answer
 	}
 	status := fromServer.Status()
 	status.TypeMeta, status.Status = metav1.TypeMeta{APIVersion: "v1", Kind: "Status"}, metav1.StatusFailure

@@ -73,12 +73,12 @@ func verbOf(method string, named, watch bool) string {
 	}
 }
 
-// Stores reports whether the request is to change what the API server stores. A create on a
-// subresource, such as a token or an exec, is left out.
+// Stores reports whether the request is to change what the API server stores. Most creates on a
+// subresource, such as a token or an exec, are not.
 func (r Request) Stores() bool {
 	switch r.Verb {
 	case "create":
-		return r.Subresource == "" && !r.DryRun
+		return slices.Contains([]string{"", "eviction", "binding"}, r.Subresource) && !r.DryRun
 	case "update", "patch", "delete", "deletecollection":
 		return r.Subresource != "proxy" && !r.DryRun
 	default:
@@ -105,18 +105,18 @@ func Metadata(body []byte) (object metav1.PartialObjectMetadata) {
 	return object
 }
 
-// NameInBody returns the name of the object that a request sends, or "".
-func NameInBody(r *http.Request) string {
+// Body returns a copy of what a request sends, or nil.
+func Body(r *http.Request) []byte {
 	if r.GetBody == nil {
-		return ""
+		return nil
 	}
 	reader, err := r.GetBody()
 	if err != nil {
-		return ""
+		return nil
 	}
 	defer reader.Close()
 	body, _ := io.ReadAll(reader) // It is in memory.
-	return Metadata(body).Name
+	return body
 }
 
 // Message returns the message of the Status in a body, or "".

@@ -41,7 +41,8 @@ func (r *run) start(ctx context.Context, mgr manager.Manager, webhooks webhook.S
 	}
 	go func() {
 		defer close(r.ended)
-		if r.err = mgr.Start(ctx); r.err != nil && ctx.Err() == nil {
+		r.err = mgr.Start(ctx)
+		if r.err != nil && ctx.Err() == nil && !r.watched.Crashed() {
 			r.watched.SetTrouble(fmt.Errorf("the manager has stopped: %w", r.err))
 			failed(r.err)
 		}
@@ -78,6 +79,9 @@ func (r *run) stop() error {
 	r.cancel()
 	select {
 	case <-r.ended:
+		if r.watched.Crashed() {
+			return nil
+		}
 		return r.err
 	case <-time.After(stopPatience):
 		return fmt.Errorf("it still runs %s after its context ended; does a reconciler or a runnable ignore that?", stopPatience)

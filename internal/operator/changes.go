@@ -140,6 +140,9 @@ func (r *record) adopt(child kube.Object) {
 
 // Observe implements audit.Observer. It notes changes to children, which no informer may be watching.
 func (o *Operator) Observe(e *audit.Event) {
+	if tap := o.Tap(); tap != nil {
+		tap.Observe(e)
+	}
 	// An owner has no need to hear that its children are deleted along with it.
 	if !e.Changes() || e.User.Username == kube.CollectorUser || e.ByNamespaceController() || e.Deletes() && e.User.Username == kube.OwnUser {
 		return

@@ -10,6 +10,7 @@ import (
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 	"github.com/kcmenv/envtest-kcm/internal/track"
@@ -75,9 +76,10 @@ func (c *Controller) Take(request reconcile.Request) {
 
 type recordKey struct{}
 
-// Reconcile calls the operator's reconciler, unless the request is about another test's namespace.
+// Reconcile calls the operator's reconciler, unless the request is about another test's namespace, or
+// the manager has crashed.
 func (c *Controller) Reconcile(ctx context.Context, request reconcile.Request, reconciler reconcile.Reconciler) (result reconcile.Result, err error) {
-	if !c.manager.serves(home(request)) {
+	if !c.manager.serves(home(request)) || c.manager.Crashed() {
 		return reconcile.Result{}, nil
 	}
 	r := c.begin(request)
@@ -87,14 +89,14 @@ func (c *Controller) Reconcile(ctx context.Context, request reconcile.Request, r
 			c.end(r, result, Failure{Err: err})
 			return
 		}
-		c.end(r, result, Failure{Err: fmt.Errorf("panic: %v", value), Frames: panicFrames()})
+		c.end(r, result, Failure{Err: fmt.Errorf("panic: %v", value), Frames: caller.PanicFrames(reconcileFrame)})
 		panic(value) //nolint:forbidigo // It is the operator's, and its controller decides whether to recover.
 	}()
 	return reconciler.Reconcile(context.WithValue(ctx, recordKey{}, r), request)
 }
 
 func (c *Controller) begin(request reconcile.Request) *record {
-	goroutine, now := currentGoroutine(), time.Now()
+	goroutine, now := caller.Goroutine(), time.Now()
 	c.manager.operator.mu.Lock()
 	defer c.manager.operator.mu.Unlock()
 	r := c.recordOf(request)
@@ -111,7 +113,7 @@ func (c *Controller) end(r *record, result reconcile.Result, outcome Failure) {
 	defer o.mu.Unlock()
 	delete(c.manager.reconciling, r)
 	// Stopping makes a reconcile fail, which is no fault of the operator's.
-	if c.manager.stopping {
+	if c.manager.stopping || c.manager.crashed {
 		r.Ended = time.Now()
 		return
 	}
@@ -120,6 +122,7 @@ func (c *Controller) end(r *record, result reconcile.Result, outcome Failure) {
 		outcome.Writing = 1
 	}
 	r.end(result, outcome)
+	c.manager.slowest = max(c.manager.slowest, r.Ended.Sub(r.Began))
 	if outcome.Frames != nil && excused {
 		r.excused = r.Panic
 	}

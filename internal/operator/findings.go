@@ -28,13 +28,6 @@ func oneLine(message string) string {
 	return printable.Line(message)
 }
 
-func times(n int) string {
-	if n == 1 {
-		return "once"
-	}
-	return fmt.Sprintf("%d times", n)
-}
-
 // Span returns how long ago a time was, to a tenth of a second.
 func Span(since time.Time) time.Duration { return time.Since(since).Round(100 * time.Millisecond) }
 
@@ -43,14 +36,14 @@ func (i Item) Describe(f *Failure) string {
 	message := oneLine(f.Err.Error())
 	switch {
 	case f.Frames != nil:
-		sentence := fmt.Sprintf("%s has panicked %s while reconciling %s: %s", i.Controller(), times(i.Panic.Count), i.Object(), message)
+		sentence := fmt.Sprintf("%s has panicked %s while reconciling %s: %s", i.Controller(), printable.Times(i.Panic.Count), i.Object(), message)
 		return strings.Join(append([]string{sentence}, f.Frames...), "\n  ")
 	case f != i.Failure:
-		return fmt.Sprintf("%s failed %s to reconcile %s, though a later reconcile succeeded: %s", i.Controller(), times(f.Count), i.Object(), message)
+		return fmt.Sprintf("%s failed %s to reconcile %s, though a later reconcile succeeded: %s", i.Controller(), printable.Times(f.Count), i.Object(), message)
 	case f.Terminal():
 		return fmt.Sprintf("%s has given up on %s, and will not retry: %s", i.Controller(), i.Object(), message)
 	default:
-		return fmt.Sprintf("%s has failed %s to reconcile %s: %s", i.Controller(), times(f.Count), i.Object(), message)
+		return fmt.Sprintf("%s has failed %s to reconcile %s: %s", i.Controller(), printable.Times(f.Count), i.Object(), message)
 	}
 }
 

@@ -1,24 +1,13 @@
 package operator
 
 import (
-	"fmt"
 	"runtime"
 	"strings"
 	"time"
 )
 
-const (
-	mostFrames = 12
-	// reconcileFrame is in the name of the function that calls the operator's reconciler.
-	reconcileFrame = "/internal/operator.(*Controller).Reconcile"
-)
-
-// currentGoroutine returns how this goroutine's stack begins in a dump, such as "goroutine 7 ".
-func currentGoroutine() string {
-	var header [32]byte
-	id, _, _ := strings.Cut(string(header[:runtime.Stack(header[:], false)]), "[")
-	return id
-}
+// reconcileFrame is in the name of the function that calls the operator's reconciler.
+const reconcileFrame = "/internal/operator.(*Controller).Reconcile"
 
 // allStacks returns the stack of every goroutine at one instant.
 func allStacks() []string {
@@ -30,24 +19,10 @@ func allStacks() []string {
 	}
 }
 
-// panicFrames returns the operator's frames that led to a panic. Call it from the deferred function.
-func panicFrames() []string {
-	const deferredFrames = 3
-	callers := make([]uintptr, 100)
-	frames := runtime.CallersFrames(callers[:runtime.Callers(deferredFrames, callers)])
-	own := []string{}
-	for frame, more := frames.Next(); more && len(own) < mostFrames && !strings.Contains(frame.Function, reconcileFrame); frame, more = frames.Next() {
-		if !strings.HasPrefix(frame.Function, "runtime.") && !strings.HasPrefix(frame.Function, "sigs.k8s.io/controller-runtime/") {
-			own = append(own, fmt.Sprintf("%s (%s:%d)", frame.Function, frame.File, frame.Line))
-		}
-	}
-	return own
-}
-
 // Stack returns where an item's reconcile is now, or "" if it has ended.
 func (i Item) Stack() string {
 	for _, stack := range allStacks() {
-		if at := strings.Index(stack, reconcileFrame); at >= 0 && strings.HasPrefix(stack, i.goroutine) {
+		if at := strings.Index(stack, reconcileFrame); at >= 0 && strings.HasPrefix(stack, "goroutine "+i.goroutine+" ") {
 			return stack[:strings.LastIndexByte(stack[:at], '\n')]
 		}
 	}

@@ -7,6 +7,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
@@ -21,10 +22,14 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
+// syncPoll is how often client-go checks whether an informer has synced.
+const syncPoll = 100 * time.Millisecond
+
 // An informer is one of a manager's, and knows what each of its handlers has seen.
 type informer struct {
 	cache.SharedIndexInformer
 	manager  *Manager
+	made     time.Time
 	kind     kube.Kind
 	source   cache.ListerWatcherWithContext
 	identify func(cache.ResourceEventHandler) Handling
@@ -41,7 +46,7 @@ func (m *Manager) NewInformer(
 	build func(cache.ListerWatcher) cache.SharedIndexInformer, identify func(cache.ResourceEventHandler) Handling,
 ) cache.SharedIndexInformer {
 	i := &informer{
-		manager: m, kind: kind, source: cache.ToListerWatcherWithContext(source), identify: identify,
+		manager: m, made: time.Now(), kind: kind, source: cache.ToListerWatcherWithContext(source), identify: identify,
 		handlers: map[cache.ResourceEventHandlerRegistration]*watchedHandler{},
 	}
 	i.SharedIndexInformer = build(&cache.ListWatch{ListWithContextFunc: i.list, WatchFuncWithContext: i.watch})
@@ -49,6 +54,18 @@ func (m *Manager) NewInformer(
 	_, _ = i.AddEventHandler(changeNoter{i}) // That fails only once an informer has stopped.
 	m.operator.locked(func() { m.informers = append(m.informers, i) })
 	return i
+}
+
+// HasSynced waits a little for a new informer, which usually syncs within milliseconds. Whoever asks would
+// otherwise sleep for syncPoll before asking again, and that would be most of a manager's start.
+func (i *informer) HasSynced() bool {
+	for !i.SharedIndexInformer.HasSynced() {
+		if time.Since(i.made) > syncPoll {
+			return false
+		}
+		time.Sleep(time.Millisecond)
+	}
+	return true
 }
 
 func (i *informer) list(ctx context.Context, options metav1.ListOptions) (runtime.Object, error) {
@@ -68,7 +85,10 @@ func (i *informer) watch(ctx context.Context, options metav1.ListOptions) (watch
 // Lagging says which handler of the managers has not seen what the API server's cache holds, or
 // returns "" if all have.
 func (o *Operator) Lagging(ctx context.Context, managers []*Manager, covers scope.Func) string {
-	informers := o.informersOf(managers)
+	return firstLag(ctx, o.informersOf(managers), covers)
+}
+
+func firstLag(ctx context.Context, informers []*informer, covers scope.Func) string {
 	lags := make([]string, len(informers))
 	var group errgroup.Group
 	for n, i := range informers {

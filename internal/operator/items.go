@@ -98,8 +98,11 @@ func (o *Operator) Starting(managers []*Manager) (starting string, _ error) {
 		if trouble := cmp.Or(m.trouble, m.blind); trouble != nil {
 			return "", trouble
 		}
-		if !m.ready {
+		if !m.ready || m.crashed {
 			starting = "a manager is starting"
+		}
+		if m.held.Load() != nil {
+			starting = "a manager's cache is being held back"
 		}
 		for _, c := range m.controllers {
 			switch {

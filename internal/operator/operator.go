@@ -7,6 +7,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"sigs.k8s.io/controller-runtime/pkg/reconcile"
@@ -25,6 +26,8 @@ type Operator struct {
 	log        *audit.Log
 	denials    *rbac.Denials
 	namespaces *scope.Namespaces
+	// tapTurn is full while there is a Tap.
+	tapTurn chan struct{}
 
 	// mu guards the fields below, and those of all that belongs to the Operator. The audit log takes
 	// it too, so it must not be held while the log or a scope is used.
@@ -32,6 +35,7 @@ type Operator struct {
 	running, stopped []*Manager
 	refusals         []*Refusal
 	expectations     []*Expectation
+	tap              Tap
 	strangers        map[*stranger]bool
 	trails           map[audit.Ref]*Trail
 	trailsTidied     time.Time
@@ -45,7 +49,7 @@ type Operator struct {
 // New returns an Operator with no managers yet.
 func New(log *audit.Log, denials *rbac.Denials, namespaces *scope.Namespaces) *Operator {
 	o := &Operator{
-		log: log, denials: denials, namespaces: namespaces,
+		log: log, denials: denials, namespaces: namespaces, tapTurn: make(chan struct{}, 1),
 		writing:   map[chan struct{}]bool{},
 		strangers: map[*stranger]bool{}, trails: map[audit.Ref]*Trail{}, childChanged: map[audit.Ref]time.Time{},
 	}
@@ -67,15 +71,18 @@ type Manager struct {
 	operator *Operator
 	test     scope.Test
 	serves   scope.Func
+	held     atomic.Pointer[hold]
 
-	ready, stopping bool
+	ready, stopping, crashed bool
 	// trouble is why the manager does not work, and blind why some part of it cannot be watched.
 	trouble, blind error
 	missing        error
-	controllers    []*Controller
-	informers      []*informer
-	reconciling    map[*record]bool
-	denied         map[deniedRequest]*denied
+	// slowest is the longest that a reconcile has taken.
+	slowest     time.Duration
+	controllers []*Controller
+	informers   []*informer
+	reconciling map[*record]bool
+	denied      map[deniedRequest]*denied
 }
 
 // NewManager returns a Manager that counts as starting until SetReady.
@@ -100,6 +107,12 @@ func (m *Manager) SetMissing(err error) { m.operator.locked(func() { m.missing =
 
 // SetBlind notes why some part of the manager cannot be watched. The first reason counts.
 func (m *Manager) SetBlind(err error) { m.operator.locked(func() { m.blind = cmp.Or(m.blind, err) }) }
+
+// Slowest returns the longest that one of the manager's reconciles has taken.
+func (m *Manager) Slowest() (took time.Duration) {
+	m.operator.locked(func() { took = m.slowest })
+	return took
+}
 
 // Stop notes that the manager is about to be stopped. The errors that this causes are not recorded.
 func (m *Manager) Stop() {

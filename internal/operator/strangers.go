@@ -1,6 +1,7 @@
 package operator
 
 import (
+	"context"
 	"io"
 	"maps"
 	"net/http"
@@ -21,20 +22,29 @@ type stranger struct {
 	ended    func() error
 }
 
-// NoticingWatches returns a copy of a config whose watches show in Strangers.
-func (o *Operator) NoticingWatches(config *rest.Config) *rest.Config {
+// Observed returns a copy of a config whose watches show in Strangers, and whose writes reach the Tap.
+func (o *Operator) Observed(config *rest.Config) *rest.Config {
 	return kube.Intercept(config, func(r *http.Request, next http.RoundTripper) (*http.Response, error) {
-		response, err := next.RoundTrip(r)
-		if err != nil || response.StatusCode != http.StatusOK || r.Context().Value(managedKey{}) != nil {
-			return response, err
+		if r.Context().Value(managedKey{}) != nil {
+			return next.RoundTrip(r)
 		}
-		if request := faults.Parse(r); request.Verb == "watch" {
+		request := faults.Parse(r)
+		response, err := o.send(o.managerOf(r.Context()), request, r, next)
+		if err == nil && response.StatusCode == http.StatusOK && request.Verb == "watch" {
 			s := &stranger{ReadCloser: response.Body, operator: o, request: request, ended: r.Context().Err}
 			o.locked(func() { o.strangers[s] = true })
 			response.Body = s
 		}
-		return response, nil
+		return response, err
 	})
+}
+
+// managerOf returns the manager whose reconcile has a context, or nil. A reconciler may use the test's client.
+func (o *Operator) managerOf(ctx context.Context) *Manager {
+	if r, known := ctx.Value(recordKey{}).(*record); known && r.controller.manager.operator == o {
+		return r.controller.manager
+	}
+	return nil
 }
 
 func (s *stranger) Close() error {

@@ -17,7 +17,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
-// Config returns a copy of a config, through which the manager's requests are watched and refused.
+// Config returns a copy of a config, through which the manager's requests are watched and disturbed.
 func (m *Manager) Config(config *rest.Config) *rest.Config {
 	return kube.Intercept(config, m.roundTrip)
 }
@@ -26,7 +26,7 @@ type (
 	// informerKey marks an informer's request, which is never refused. Whether it met a refusal would
 	// depend on when the informer happened to start.
 	informerKey struct{}
-	// managedKey marks a watch as a Manager's.
+	// managedKey marks a request as a Manager's.
 	managedKey struct{}
 )
 
@@ -35,13 +35,17 @@ func asInformer(ctx context.Context) context.Context {
 }
 
 func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Response, error) {
-	request, began := faults.Parse(r), time.Now()
+	request := faults.Parse(r)
 	if refusal := m.refusalOf(request, r); refusal != nil {
 		return refusal.Answer(r)
 	}
-	if request.Verb == "watch" {
-		r = r.WithContext(context.WithValue(r.Context(), managedKey{}, true))
-	}
+	r = r.WithContext(context.WithValue(r.Context(), managedKey{}, true))
+	return m.operator.send(m, request, r, kube.RoundTripperFunc(func(r *http.Request) (*http.Response, error) { return m.note(r, next) }))
+}
+
+// note makes a request, and notes what has come of it.
+func (m *Manager) note(r *http.Request, next http.RoundTripper) (*http.Response, error) {
+	request, began := faults.Parse(r), time.Now()
 	if request.Stores() {
 		defer m.operator.beginWrite()()
 	}
@@ -63,6 +67,9 @@ func (m *Manager) roundTrip(r *http.Request, next http.RoundTripper) (*http.Resp
 		return response, nil
 	}
 	m.operator.locked(func() { delete(m.denied, key) })
+	if response.StatusCode == http.StatusOK && request.Verb == "watch" {
+		response.Body = m.holdable(request, response, r)
+	}
 	if response.StatusCode < http.StatusMultipleChoices && request.Stores() && !request.Chatter() {
 		body, err := kube.ReadBody(response)
 		if err != nil {

@@ -94,15 +94,16 @@ func (r *Refusal) Lift() {
 }
 
 // LiftAll lifts a test's refusals.
-func (o *Operator) LiftAll(test scope.Test) {
-	for _, r := range o.currentRefusals() {
-		if r.test == test {
+func (o *Operator) LiftAll(test scope.Test, except ...*Refusal) {
+	for _, r := range o.Refusals() {
+		if r.test == test && !slices.Contains(except, r) {
 			r.Lift()
 		}
 	}
 }
 
-func (o *Operator) currentRefusals() (refusals []*Refusal) {
+// Refusals returns those that are in place.
+func (o *Operator) Refusals() (refusals []*Refusal) {
 	o.locked(func() { refusals = slices.Clone(o.refusals) })
 	return refusals
 }
@@ -112,7 +113,7 @@ func (m *Manager) refusalOf(request faults.Request, r *http.Request) *Refusal {
 	if r.Context().Value(informerKey{}) != nil {
 		return nil
 	}
-	for _, refusal := range m.operator.currentRefusals() {
+	for _, refusal := range m.operator.Refusals() {
 		if !refusal.Matches(request, r) || !m.operator.namespaces.Serves(m.test, refusal.test) || !refusal.reach(requestsHome(request, r)) {
 			continue
 		}

@@ -63,3 +63,19 @@ func Cap(text string) string {
 
 // Indent indents each line of a text, and shortens it as Cap does.
 func Indent(text string) string { return "  " + strings.ReplaceAll(Cap(text), "\n", "\n  ") }
+
+// Brief returns the first characters of a text, with dots if there are more.
+func Brief(text string, most int) string {
+	if characters := []rune(text); len(characters) > most {
+		return string(characters[:most]) + "..."
+	}
+	return text
+}
+
+// Times returns "once", "2 times" and so on.
+func Times(n int) string {
+	if n == 1 {
+		return "once"
+	}
+	return fmt.Sprintf("%d times", n)
+}

@@ -136,12 +136,7 @@ func content(object *unstructured.Unstructured) json.RawMessage {
 	return encoded
 }
 
-func brief(value string) string {
-	if characters := []rune(value); len(characters) > longestValue {
-		return string(characters[:longestValue]) + "..."
-	}
-	return cmp.Or(value, "nothing")
-}
+func brief(value string) string { return cmp.Or(printable.Brief(value, longestValue), "nothing") }
 
 // writerOf names who made a change: one of the operator's controllers, or else a field manager.
 func writerOf(trail operator.Trail, before, after *unstructured.Unstructured) string {

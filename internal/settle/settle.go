@@ -34,15 +34,20 @@ type Subject struct {
 	Operator *operator.Operator
 	Activity func(context.Context, activity.Query) (activity.Activity, error)
 	Client   *kube.Client
+	// Debugged is set if a reconcile may be standing at a breakpoint, and so may take any time.
+	Debugged bool
 }
 
 // Settle returns nil once nothing is left to do.
 func (s Subject) Settle(ctx context.Context) error { return s.await(ctx, true) }
 
+// Drain is like Settle, but does not wait for the operator's timers and retries.
+func (s Subject) Drain(ctx context.Context) error { return s.await(ctx, false) }
+
 // Requeue fires every timer of the operator's, and settles.
 func (s Subject) Requeue(ctx context.Context) error {
 	// The reconciles that are still to run may set timers too.
-	if err := s.await(ctx, false); err != nil {
+	if err := s.Drain(ctx); err != nil {
 		return err
 	}
 	for _, item := range s.Operator.Items(s.Operator.Managers(s.Test), s.Covers) {

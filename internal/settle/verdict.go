@@ -70,7 +70,7 @@ func (w *wait) judge(ctx context.Context) error {
 // slow returns the reconciles that have taken too long. One in another test's namespace counts only if
 // this test's are queued behind it.
 func (w *wait) slow() []operator.Item {
-	if !w.lasted(w.began, slowestReconcile) {
+	if w.Debugged || !w.lasted(w.began, slowestReconcile) {
 		return nil
 	}
 	return slices.DeleteFunc(w.Operator.Items(w.managers, func(string) bool { return true }), func(item operator.Item) bool {

@@ -50,6 +50,12 @@ func CRD(kind string, versions ...string) *apiextensionsv1.CustomResourceDefinit
 	return crd
 }
 
+// WithStatus returns the CRD with a status subresource in its first version.
+func WithStatus(crd *apiextensionsv1.CustomResourceDefinition) *apiextensionsv1.CustomResourceDefinition {
+	crd.Spec.Versions[0].Subresources = &apiextensionsv1.CustomResourceSubresources{Status: &apiextensionsv1.CustomResourceSubresourceStatus{}}
+	return crd
+}
+
 // DelaysCreates applies the API server's own rule to a CRD, at the moment when it was established.
 func DelaysCreates(crd *apiextensionsv1.CustomResourceDefinition) bool {
 	status := slices.IndexFunc(crd.ManagedFields, func(entry metav1.ManagedFieldsEntry) bool { return entry.Subresource == "status" })

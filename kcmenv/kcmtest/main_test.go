@@ -48,9 +48,7 @@ var (
 )
 
 func widgetCRDs() []*apiextensionsv1.CustomResourceDefinition {
-	crd := kit.CRD("Widget")
-	crd.Spec.Versions[0].Subresources = &apiextensionsv1.CustomResourceSubresources{Status: &apiextensionsv1.CustomResourceSubresourceStatus{}}
-	return []*apiextensionsv1.CustomResourceDefinition{crd}
+	return []*apiextensionsv1.CustomResourceDefinition{kit.WithStatus(kit.CRD("Widget"))}
 }
 
 func useBasic(t *testing.T) (*kcmenv.Environment, kit.Client) {

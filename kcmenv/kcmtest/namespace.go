@@ -34,7 +34,7 @@ func Namespace(t T, env *kcmenv.Environment) string {
 	}
 	ctx, cancel := limit(t, c)
 	defer cancel()
-	namespace, err := c.CreateNamespace(ctx, testOf(t), prefix(t.Name())+rand.String(suffixLength))
+	namespace, err := c.CreateNamespace(ctx, testOf(t), namespaceName(t))
 	if err != nil {
 		t.Fatalf("create a namespace: %v", err)
 		return ""
@@ -64,10 +64,10 @@ func Namespace(t T, env *kcmenv.Environment) string {
 
 var notInLabel = regexp.MustCompile(`[^a-z0-9]+`)
 
-func prefix(testName string) string {
-	name := strings.Trim(notInLabel.ReplaceAllString(strings.ToLower(testName), "-"), "-")
+func namespaceName(t T) string {
+	name := strings.Trim(notInLabel.ReplaceAllString(strings.ToLower(t.Name()), "-"), "-")
 	if name = strings.TrimRight(name[:min(len(name), maxPrefix)], "-"); name == "" {
 		name = "test"
 	}
-	return name + "-"
+	return name + "-" + rand.String(suffixLength)
 }

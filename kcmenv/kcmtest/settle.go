@@ -1,8 +1,7 @@
 package kcmtest
 
 import (
-	"context"
-
+	"github.com/kcmenv/envtest-kcm/internal/interrupt"
 	"github.com/kcmenv/envtest-kcm/internal/settle"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -58,7 +57,7 @@ func Restart(t T, env *kcmenv.Environment) {
 	await(t, env, "Restart", settle.Subject.Restart)
 }
 
-func await(t T, env *kcmenv.Environment, caller string, wait func(settle.Subject, context.Context) error) {
+func await(t T, env *kcmenv.Environment, caller string, wait interrupt.Wait) {
 	t.Helper()
 	c := running(t, env, caller)
 	if c == nil {
@@ -66,7 +65,7 @@ func await(t T, env *kcmenv.Environment, caller string, wait func(settle.Subject
 	}
 	ctx, cancel := within(t, settle.Limit)
 	defer cancel()
-	if err := wait(c.Subject(testOf(t)), ctx); err != nil {
+	if err := interrupt.Await(ctx, c.Subject(testOf(t)), wait); err != nil {
 		t.Fatalf("kcmtest.%s: %v", caller, err)
 	}
 }

@@ -1,0 +1,37 @@
+package interrupted_test
+
+import (
+	"slices"
+	"testing"
+)
+
+// A bug is a small operator with one mistake, and the same one without it. A model wrote them all.
+type bug struct {
+	name string
+	// The subject has no reconcile of its own.
+	subject
+	reconcile func(p *pass, fixed bool) error
+	// hears is set if the fix is to hear of every change.
+	hears bool
+	// want holds parts of the report.
+	want []string
+}
+
+func (b bug) fixture(t *testing.T, fixed bool) *fixture {
+	s := b.subject
+	s.reconcile = func(p *pass) error { return b.reconcile(p, fixed) }
+	s.deaf = s.deaf && (!fixed || !b.hears)
+	return newFixture(t, s)
+}
+
+func TestEachBugIsFound(t *testing.T) {
+	for _, b := range slices.Concat(publicBugs, ownBugs) {
+		t.Run(b.name, func(t *testing.T) { b.fixture(t, false).wantFailure(b.want...) })
+	}
+}
+
+func TestNoFixRaisesAnAlarm(t *testing.T) {
+	for _, b := range slices.Concat(publicBugs, ownBugs) {
+		t.Run(b.name, func(t *testing.T) { b.fixture(t, true).wantPass() })
+	}
+}
