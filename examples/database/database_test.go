@@ -99,6 +99,15 @@ func TestDatabase(t *testing.T) {
 			t.Errorf("db-0 has the volume %s, want %s", after, before)
 		}
 	})
+
+	t.Run("no crash, error or stale cache changes the outcome", func(t *testing.T) {
+		c := kcmtest.Client(t, env)
+		kcmtest.Interrupt(t, env, func(namespace string) {
+			f := &fixture{t: t, env: env, client: c, namespace: namespace}
+			f.create(Spec{})
+			suite.Must(t, c.Patch(t.Context(), f.db, client.RawPatch(types.MergePatchType, []byte(`{"spec":{"image":"db:2"}}`))))
+		})
+	})
 }
 
 // A fixture is a Database named db, with three ready replicas, in a namespace of its own.

@@ -69,8 +69,12 @@ func (w world) password(t *testing.T, member, name string) string {
 
 // share creates a Secret and a SecretCopy, and waits until both members have a copy.
 func (w world) share(t *testing.T, name string) *secretcopy.SecretCopy {
+	return w.shareIn(t, kcmtest.Namespace(t, w.Fleet["hub"]), name)
+}
+
+func (w world) shareIn(t *testing.T, namespace, name string) *secretcopy.SecretCopy {
 	wanted := &secretcopy.SecretCopy{
-		ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(t, w.Fleet["hub"]), Name: name},
+		ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: name},
 		Spec:       secretcopy.Spec{Members: []string{"east", "west"}, TargetNamespace: "default"},
 	}
 	w.put(t, wanted.Namespace, name, "password", []byte("first"))
@@ -111,6 +115,15 @@ func TestSecretCopy(t *testing.T) {
 		wanted := w.share(t, "by-namespace")
 		suite.Must(t, hub.DeleteAndWait(t.Context(), &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: wanted.Namespace}}))
 		w.wantPasswords(t, wanted.Name, "")
+	})
+
+	t.Run("no crash, error or stale cache leaves a copy behind", func(t *testing.T) {
+		kcmtest.Interrupt(t, hub, func(namespace string) {
+			suite.Must(t, w.hub.Delete(t.Context(), w.shareIn(t, namespace, "interrupted")))
+			kcmtest.Settle(t, hub)
+			// Interrupt compares only the hub, so the members need an assertion.
+			w.wantPasswords(t, "interrupted", "")
+		})
 	})
 
 	t.Run("while a member is down, the other is served and deletion waits", func(t *testing.T) {

@@ -57,6 +57,16 @@ func TestWebsite(t *testing.T) {
 		f.wantPage("goodbye")
 	})
 
+	t.Run("no crash, error or stale cache changes the outcome", func(t *testing.T) {
+		kcmtest.Interrupt(t, env, func(namespace string) {
+			f := fixtureIn(t, env, namespace)
+			f.patch(`{"page":"goodbye"}`)
+			f.delete(f.page())
+			f.wantPage("goodbye")
+			f.delete(f.site)
+		})
+	})
+
 	// Plain envtest never gets here, because nothing deletes the page. A reconciler that ignored the
 	// deletionTimestamp would create it again, each time that the garbage collector deleted it.
 	t.Run("a foreground delete does not bring the page back", func(t *testing.T) {
@@ -77,7 +87,11 @@ type fixture struct {
 }
 
 func newFixture(t *testing.T, env *kcmenv.Environment) *fixture {
-	site := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(t, env), Name: "home"}, Page: "hello"}
+	return fixtureIn(t, env, kcmtest.Namespace(t, env))
+}
+
+func fixtureIn(t *testing.T, env *kcmenv.Environment, namespace string) *fixture {
+	site := &Website{ObjectMeta: metav1.ObjectMeta{Namespace: namespace, Name: "home"}, Page: "hello"}
 	f := &fixture{t: t, env: env, client: kcmtest.Client(t, env), site: site}
 	suite.Must(t, f.client.Create(t.Context(), site))
 	kcmtest.Settle(t, env)

@@ -21,6 +21,8 @@ import (
 const (
 	// settleDelay is how long a scenario is left to settle after a fault, before that is done for it.
 	settleDelay = time.Second
+	// conflictManager is the field manager that causes a conflict.
+	conflictManager = "kcmtest-interrupt"
 )
 
 var (
@@ -89,9 +91,9 @@ func (r *run) isRepaired() (over bool) {
 // conflict is always followed by an event, and an operator may rely on that.
 func (r *run) modify(w operator.Write) {
 	object := objectOf(w.Request)
-	patch := fmt.Appendf(nil, `[{"op":"add","path":"/metadata/managedFields/-","value":{"manager":"kcmtest-interrupt","operation":"Update",
+	patch := fmt.Appendf(nil, `[{"op":"add","path":"/metadata/managedFields/-","value":{"manager":%q,"operation":"Update",
 		"apiVersion":%q,"fieldsType":"FieldsV1","fieldsV1":{"f:metadata":{"f:annotations":{"f:kcmenv/conflict-%s":{}}}}}}]`,
-		object.Kind.GroupVersion().String(), r.namespace)
+		conflictManager, object.Kind.GroupVersion().String(), r.namespace)
 	// If a webhook forbids even that, the operator gets what the event would most likely have given it.
 	if _, err := r.client.Whole(object).Patch(w.HTTP.Context(), w.Name, types.JSONPatchType, patch, metav1.PatchOptions{}); err != nil {
 		repeat(w.Callers)

@@ -17,6 +17,10 @@ type verdict struct {
 
 func (v verdict) passes() bool { return v.run.trouble == nil && len(v.differences) == 0 }
 
+func (v verdict) has(sort outcome.Sort) bool {
+	return slices.ContainsFunc(v.differences, func(d outcome.Difference) bool { return d.Sort == sort })
+}
+
 func (s *search) judge(norm outcome.Norm, r *result) verdict {
 	v := verdict{run: r}
 	// A scenario that has stopped half way differs in all that it had yet to do.
@@ -58,10 +62,7 @@ type finding struct {
 	trials []*trial
 }
 
-func (f finding) mayBeNoise() bool {
-	return slices.ContainsFunc(f.differences, func(d outcome.Difference) bool { return d.Sort == outcome.InValue }) && f.run.trouble == nil &&
-		!slices.ContainsFunc(f.differences, func(d outcome.Difference) bool { return d.Sort != outcome.InValue })
-}
+func (f finding) mayBeNoise() bool { return f.has(outcome.InValue) }
 
 // canRepeat reports whether the finding would show a second time.
 func (f finding) canRepeat() bool { return len(f.differences) > 0 || !f.run.trouble.soft }

@@ -114,6 +114,8 @@ type planned struct {
 	Case
 	example write
 	masks   outcome.Masks
+	// several is set if the series has more than one write there.
+	several bool
 	// merged is set if another undisturbed run has merged the write into the next.
 	merged bool
 }
@@ -129,14 +131,15 @@ func (p plan) cases(undisturbed []*result) (all []planned) {
 			}
 			c := Case{series: p.seriesOf(r.Masks, w)}
 			seen[c.series]++
-			if seen[c.series] < len(p.writesOf(c.series, r.Masks, r.writes)) {
+			length := len(p.writesOf(c.series, r.Masks, r.writes))
+			if seen[c.series] < length {
 				c.nth = seen[c.series]
 			}
 			merged := c.nth >= p.shortest(c.series, undisturbed)
 			for _, c.fault = range allFaults {
 				if w.admits(c.fault) && !known[c] {
 					known[c] = true
-					all = append(all, planned{Case: c, example: w, masks: r.Masks, merged: merged})
+					all = append(all, planned{Case: c, example: w, masks: r.Masks, several: length > 1, merged: merged})
 				}
 			}
 		}

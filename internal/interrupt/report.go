@@ -174,17 +174,26 @@ func (s *search) doubt(f finding) string {
 
 // story returns the writes around the fault, or the last ones if there is none.
 func (r *result) story() (lines []string) {
+	fault, last, repeats := -1, "", 0
 	for _, w := range r.writes {
-		lines = append(lines, w.line(r.Masks))
+		line := w.line(r.Masks)
+		if w.faulted {
+			fault, line = len(lines), line+"   <-- the fault"
+		}
+		if line == last {
+			repeats++
+			lines[len(lines)-1] = line + ", " + printable.Times(repeats)
+			continue
+		}
+		lines, last, repeats = append(lines, line), line, 1
 	}
-	from, to := len(lines)-2*writesAround, len(lines)
-	if at := slices.IndexFunc(r.writes, func(w write) bool { return w.faulted }); at >= 0 {
-		lines[at] += "   <-- the fault"
-		from, to = at-writesAround, at+1+writesAround
+	from, to := fault-writesAround, fault+1+writesAround
+	if fault < 0 {
+		from, to = len(lines)-2*writesAround, len(lines)
 	}
 	lines = abridge(lines, to)
 	if from > 1 {
-		lines = slices.Replace(lines, 0, from, fmt.Sprintf("%d earlier writes", from))
+		lines = slices.Replace(lines, 0, from, "...")
 	}
 	return lines
 }

@@ -95,9 +95,13 @@ func (r *run) letFinalize(ctx context.Context, s snapshot) {
 	_ = kube.ForEach(roots, func(o kube.Object) error { // What fails here is tried again.
 		return r.client.Delete(ctx, o, metav1.DeleteOptions{PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 	})
-	r.give(ctx, func(subject settle.Subject, ctx context.Context) error { //nolint:revive // It is a Wait.
-		return errors.Join(subject.Settle(ctx), r.fireTimers(subject, ctx))
-	})
+	// The retries of an operator that has failed to settle have had their time.
+	if r.operatorFailed() {
+		r.give(ctx, settle.Subject.Drain)
+		return
+	}
+	r.give(ctx, settle.Subject.Settle)
+	r.give(ctx, r.fireTimers)
 }
 
 // hasOwnFinalizer reports whether an object has a finalizer that is not one of Kubernetes'.
@@ -176,7 +180,8 @@ func (r *run) restoreAll(ctx context.Context, s snapshot) (restored bool, _ erro
 }
 
 func (e entry) differsFrom(now found) bool {
-	return slices.ContainsFunc(outcome.Changes(fieldsOf(e.before), fieldsOf(now.content)), func(field outcome.Field) bool {
+	modified := slices.ContainsFunc(now.content.GetManagedFields(), func(writer metav1.ManagedFieldsEntry) bool { return writer.Manager == conflictManager })
+	return modified || slices.ContainsFunc(outcome.Changes(fieldsOf(e.before), fieldsOf(now.content)), func(field outcome.Field) bool {
 		return e.status || !outcome.Within(field.Path, "status")
 	})
 }

@@ -3,7 +3,6 @@ package interrupt
 import (
 	"cmp"
 	"fmt"
-	"slices"
 	"strings"
 
 	"github.com/kcmenv/envtest-kcm/internal/outcome"
@@ -41,18 +40,32 @@ func (p planned) sentence() string {
 		lostReply:   "and the reply is lost",
 		staleCache:  "and its next reconcile reads a stale cache",
 	}
-	when := ""
-	if p.step > 1 {
-		when = fmt.Sprintf(" in step %d", p.step)
+	sentence := p.example.line(p.masks)
+	if p.several {
+		sentence += fmt.Sprintf(" for the %s time", ordinal(p.nth))
 	}
-	return fmt.Sprintf("%s%s, %s", p.example.line(p.masks), when, ends[p.fault])
+	if p.step > 1 {
+		sentence += fmt.Sprint(" in step ", p.step)
+	}
+	return sentence + ", " + ends[p.fault]
+}
+
+func ordinal(nth int) string {
+	if words := []string{"last", "first", "second", "third"}; nth < len(words) {
+		return words[nth]
+	}
+	suffix := map[int]string{1: "st", 2: "nd", 3: "rd"}[nth%10]
+	if suffix == "" || nth%100/10 == 1 {
+		suffix = "th"
+	}
+	return fmt.Sprint(nth, suffix)
 }
 
 const raceCause = "a race, most often with the operator's own cache, which lacks what it has just written. " +
 	"Give each child a name that follows from its owner, so that a second create fails. Or does the scenario go on without Settle, or reuse something outside the cluster?"
 
 func usualCause(fault Fault, v verdict) string {
-	surplus := slices.ContainsFunc(v.differences, func(d outcome.Difference) bool { return d.Sort == outcome.Surplus })
+	surplus := v.has(outcome.Surplus)
 	switch {
 	case v.run.trouble != nil && v.run.trouble.ofOperator:
 		return "the reconcile cannot deal with work that is half done, such as a create that gets AlreadyExists or a delete that gets NotFound. " +

@@ -65,6 +65,24 @@ func (c *testCache) WaitForCacheSync(ctx context.Context) bool {
 	return c.Cache.WaitForCacheSync(ctx) || c.lifetime.Err() != nil
 }
 
+// Get refuses to serve what a crashed manager last saw. A test cannot tell when Interrupt has replaced it.
+func (c *testCache) Get(ctx context.Context, key client.ObjectKey, object client.Object, options ...client.GetOption) error {
+	if c.isAbandoned() {
+		return operator.ErrCrashed
+	}
+	return c.Cache.Get(ctx, key, object, options...)
+}
+
+// List is like Get.
+func (c *testCache) List(ctx context.Context, list client.ObjectList, options ...client.ListOption) error {
+	if c.isAbandoned() {
+		return operator.ErrCrashed
+	}
+	return c.Cache.List(ctx, list, options...)
+}
+
+func (c *testCache) isAbandoned() bool { return c.lifetime.Err() != nil && c.watched.Crashed() }
+
 // GetInformer passes on why a controller cannot watch a kind. The controller only logs that, and tries
 // again for minutes.
 func (c *testCache) GetInformer(ctx context.Context, object client.Object, options ...cache.InformerGetOption) (cache.Informer, error) {

@@ -69,7 +69,7 @@ func (o *Operator) send(m *Manager, request faults.Request, r *http.Request, nex
 		return next.RoundTrip(r)
 	}
 	if m != nil && m.Crashed() {
-		return faults.Fail(r, errCrashed)
+		return faults.Fail(r, ErrCrashed)
 	}
 	tap := o.Tap()
 	if tap == nil {

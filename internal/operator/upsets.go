@@ -13,7 +13,9 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/scope"
 )
 
-var errCrashed = errors.New("kcmtest.Interrupt has crashed this manager")
+// ErrCrashed is what a manager's clients get after Crash.
+var ErrCrashed = errors.New("kcmtest.Interrupt has crashed the manager that this client is from; " +
+	"use kcmtest.Client in a test, and make the operator's clients inside the setup function")
 
 // Crash ends the manager's work at once: it begins no more reconciles, and its writes fail. It counts as
 // starting until Restart, which the caller must call, but not from within a request.

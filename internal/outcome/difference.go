@@ -41,7 +41,7 @@ func censusDifference(key string, got family, want census) Difference {
 		d.Sort = Surplus
 	}
 	d.Detail = fmt.Sprint(d.Sort, got.left > want.left, got.left < want.left)
-	switch history := fmt.Sprintf("was %s; undisturbed, it is %s", got.census, want); {
+	switch history := fmt.Sprintf("was %s; undisturbed, it is %s", got.against(want), want.against(got.census)); {
 	case got.left == 0 && want.left > 0:
 		d.Text = fmt.Sprintf("%s is missing: it %s", got.label, history)
 	case got.left > 0 && want.left == 0:
@@ -52,10 +52,13 @@ func censusDifference(key string, got family, want census) Difference {
 	return d
 }
 
-func (c census) String() string {
+// against describes a census, as far as it is of interest beside another.
+func (c census) against(other census) string {
 	switch {
-	case c.created == 0 && c.deleted == 0:
-		return "never created or deleted"
+	case c == census{} && other.created == 0:
+		return "never deleted"
+	case c == census{}:
+		return "never created"
 	case c.created == 0:
 		return "deleted " + printable.Times(c.deleted)
 	case c.deleted == 0:

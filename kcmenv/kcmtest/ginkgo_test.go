@@ -16,14 +16,15 @@ import (
 type lesson struct{ object, cause, cure string }
 
 var lessons = map[string]lesson{
-	"invents an owner":               {"default/invented-fixture", "never existed", "create a real owner"},
-	"deletes a dependent by hand":    {"default/by-hand-child", "had already deleted it", "do not delete dependents by hand"},
-	"strips foregroundDeletion":      {"default/stripped", "had already removed its finalizer", "replace it with a wait"},
-	"looks at half-deleted state":    {"default/half-deleted", "has let this object go", "PauseGC"},
-	"reuses a name":                  {"default/reused-child", "a successor of the same name", "before reusing the name"},
-	"forgets to make its pods ready": {"/forgotten-", "Pending", "write its status"},
-	"has an operator that gives up":  {"/misspelt", "has given up on Secret", "check the spelling"},
-	"lacks a grant":                  {"default:ungranted", "may not list secrets", "allow it in a ClusterRole"},
+	"invents an owner":                    {"default/invented-fixture", "never existed", "create a real owner"},
+	"deletes a dependent by hand":         {"default/by-hand-child", "had already deleted it", "do not delete dependents by hand"},
+	"strips foregroundDeletion":           {"default/stripped", "had already removed its finalizer", "replace it with a wait"},
+	"looks at half-deleted state":         {"default/half-deleted", "has let this object go", "PauseGC"},
+	"reuses a name":                       {"default/reused-child", "a successor of the same name", "before reusing the name"},
+	"forgets to make its pods ready":      {"/forgotten-", "Pending", "write its status"},
+	"has an operator that gives up":       {"/misspelt", "has given up on Secret", "check the spelling"},
+	"has an operator that drops an error": {"ConfigMap careless", "an assertion of the scenario's fails", "KCM_INTERRUPT=error:step1:create:configmaps:careless"},
+	"lacks a grant":                       {"default:ungranted", "may not list secrets", "allow it in a ClusterRole"},
 }
 
 type spec struct{ LeafNodeType, LeafNodeText, State, CapturedGinkgoWriterOutput string }

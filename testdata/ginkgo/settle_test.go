@@ -27,6 +27,9 @@ func mirrorSecrets(mgr ctrl.Manager) error {
 			return ctrl.Result{}, errors.New("no licence")
 		case "misspelt":
 			return ctrl.Result{}, reconcile.TerminalError(errors.New("check the spelling"))
+		case "careless":
+			_ = mgr.GetClient().Create(ctx, configMap(request.Namespace, request.Name))
+			return ctrl.Result{}, nil
 		default:
 			return ctrl.Result{}, client.IgnoreAlreadyExists(mgr.GetClient().Create(ctx, configMap(request.Namespace, request.Name)))
 		}
@@ -55,6 +58,22 @@ var _ = Describe("With one manager for all, a spec", Ordered, ContinueOnFailure,
 	It("has an operator that gives up", func() {
 		create("misspelt")
 		Expect(get(configMap(ns, "misspelt"))).To(Succeed())
+	})
+
+	It("passes although its operator is interrupted", func() {
+		kcmtest.Interrupt(GinkgoT(), testEnv, func(namespace string) {
+			ns = namespace
+			create("mirrored")
+			Expect(get(configMap(ns, "mirrored"))).To(Succeed())
+		})
+	})
+
+	It("has an operator that drops an error", func() {
+		kcmtest.Interrupt(GinkgoT(), testEnv, func(namespace string) {
+			ns = namespace
+			create("careless")
+			Expect(get(configMap(ns, "careless"))).To(Succeed())
+		})
 	})
 
 	It("passes with an error that it expects", func() {

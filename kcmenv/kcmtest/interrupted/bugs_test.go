@@ -26,7 +26,9 @@ func (b bug) fixture(t *testing.T, fixed bool) *fixture {
 
 func TestEachBugIsFound(t *testing.T) {
 	for _, b := range slices.Concat(publicBugs, ownBugs) {
-		t.Run(b.name, func(t *testing.T) { b.fixture(t, false).wantFailure(b.want...) })
+		t.Run(b.name, func(t *testing.T) {
+			wantNone(t, b.fixture(t, false).wantFailure(b.want...), "a second time")
+		})
 	}
 }
 

@@ -39,9 +39,10 @@ type subject struct {
 // A fixture is a user's test of a subject.
 type fixture struct {
 	subject
-	t    *testing.T
-	user *usersTest
-	env  *kcmenv.Environment
+	t       *testing.T
+	user    *usersTest
+	env     *kcmenv.Environment
+	manager ctrl.Manager
 	// c fails the real test.
 	c kit.Client
 	// cloud is what the operator keeps outside the cluster.
@@ -50,12 +51,13 @@ type fixture struct {
 	namespaces []string
 }
 
-func newFixture(t *testing.T, s subject) *fixture {
-	env := use(t, s.nodes)
+func newFixture(t *testing.T, s subject) *fixture { return fixtureOn(t, use(t, s.nodes), s) }
+
+func fixtureOn(t *testing.T, env *kcmenv.Environment, s subject) *fixture {
 	f := &fixture{subject: s, t: t, user: &usersTest{T: t}, env: env, c: kit.NewClient(t, env.Config)}
 	// The cache would otherwise not serve Widgets.
 	f.options.Client.Cache = &client.CacheOptions{Unstructured: true}
-	kcmtest.Manager(t, env, nil, f.options, f.setUp)
+	f.manager = kcmtest.Manager(t, env, nil, f.options, f.setUp)
 	return f
 }
 

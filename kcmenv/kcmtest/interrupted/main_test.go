@@ -3,6 +3,7 @@
 package interrupted_test
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"runtime"
@@ -48,6 +49,8 @@ func use(t *testing.T, nodes bool) *kcmenv.Environment {
 // A usersTest is a test whose failure is an outcome to check. Like a real one, its Fatalf ends the goroutine.
 type usersTest struct {
 	*testing.T
+	// name replaces that of T, if it is set.
+	name     string
 	deadline time.Time
 
 	mu     sync.Mutex
@@ -55,6 +58,7 @@ type usersTest struct {
 	output strings.Builder
 }
 
+func (u *usersTest) Name() string                { return cmp.Or(u.name, u.T.Name()) }
 func (u *usersTest) Deadline() (time.Time, bool) { return u.deadline, !u.deadline.IsZero() }
 
 func (u *usersTest) Failed() bool {
