@@ -1,6 +1,7 @@
 package kcmenv_test
 
 import (
+	"fmt"
 	"net/netip"
 	"testing"
 
@@ -35,6 +36,22 @@ func TestAVolumeIsProvisionedExpandedProtectedAndReclaimed(t *testing.T) {
 	wantStuck(t, env, claim, "in use by Pod db")
 	c.Remove(pod)
 	c.AwaitGone(pod, claim, volume)
+}
+
+// The scheduler's race cannot be forced, so a second claim keeps the pod in the state that the race leaves it in.
+func TestTheSchedulerIsRemindedOfABoundClaim(t *testing.T) {
+	env, c, ns := nodes.use(t)
+	bound, never, pod := kit.Claim(ns, "bound"), kit.Claim(ns, "never"), podWithClaim(ns, "db", "never")
+	never.Spec.StorageClassName = ptr.To("")
+	c.Add(never)
+	c.AwaitWarning(c.Add(pod), "unbound immediate")
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(bound)))
+	c.WantPresent(bound)
+	volume := &corev1.PersistentVolume{ObjectMeta: kit.Meta("", bound.Spec.VolumeName)}
+	kit.Eventually(t, func() error {
+		c.WantPresent(volume)
+		return kit.Lacks(fmt.Sprint(volume.ManagedFields), "kcmenv-nudge")
+	})
 }
 
 func TestAClassOfTheTestsBindsLateAndRetains(t *testing.T) {

@@ -2,6 +2,7 @@ package kube
 
 import (
 	"context"
+	"crypto/rand"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -155,6 +156,17 @@ func (c *Client) patch(ctx context.Context, o Object, finalizers []string, owner
 		return err
 	}
 	return nil
+}
+
+// NudgeManager is the field manager that Nudge leaves in an object.
+const NudgeManager = "kcmenv-nudge"
+
+// Nudge gives an object a new resource version, and so its watchers an event. It changes only the managed fields.
+func (c *Client) Nudge(ctx context.Context, o Object) error {
+	patch := fmt.Appendf(nil, `[{"op":"add","path":"/metadata/managedFields/-","value":{"manager":%q,"operation":"Update","apiVersion":%q,
+		"fieldsType":"FieldsV1","fieldsV1":{"f:metadata":{"f:annotations":{"f:kcmenv/%s":{}}}}}}]`, NudgeManager, o.Kind.GroupVersion(), rand.Text())
+	_, err := c.Whole(o).Patch(ctx, o.Name, types.JSONPatchType, patch, metav1.PatchOptions{})
+	return err
 }
 
 // EnsureNamespace creates a namespace if it is missing.

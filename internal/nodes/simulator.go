@@ -36,6 +36,8 @@ const (
 	claimKind     = "PersistentVolumeClaim"
 	volumeKind    = "PersistentVolume"
 	serviceKind   = "Service"
+	// boundKind is a claim a while after it was bound.
+	boundKind = "the bound PersistentVolumeClaim"
 )
 
 // A task is an object to bring up to date.
@@ -136,6 +138,8 @@ func (s *simulator) work(ctx context.Context) bool {
 		attempt(ctx, s, t, &s.namespaces, s.checkNamespace)
 	case claimKind:
 		attempt(ctx, s, t, &s.claims, s.syncClaim)
+	case boundKind:
+		attempt(ctx, s, t, &s.claims, s.remindScheduler)
 	case volumeKind:
 		attempt(ctx, s, t, &s.volumes, s.reclaim)
 	case serviceKind:

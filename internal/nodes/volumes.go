@@ -2,6 +2,9 @@ package nodes
 
 import (
 	"context"
+	"slices"
+	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -20,6 +23,9 @@ const (
 	provisionedAnnotation = "pv.kubernetes.io/provisioned-by"
 	// csiDriver differs from the provisioner's name, because a driver's name cannot hold a slash.
 	csiDriver = "simulated.kcmenv"
+
+	// reminderDelay is how long the scheduler gets to notice by itself that a claim is bound.
+	reminderDelay = 500 * time.Millisecond
 )
 
 func (s *simulator) syncClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
@@ -86,6 +92,18 @@ func (s *simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeCl
 	claim.Status.Capacity = volume.Spec.Capacity
 	_, err = s.client.CoreV1().PersistentVolumeClaims(claim.Namespace).UpdateStatus(ctx, claim, metav1.UpdateOptions{})
 	return err
+}
+
+// remindScheduler makes up for a race in the scheduler. Told that a claim is bound, it may try the pod again
+// before its own cache of claims knows that, and then leaves the pod alone for five minutes. Any event of a volume ends that wait.
+func (s *simulator) remindScheduler(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	waits := slices.ContainsFunc(s.pods.list(claim.Namespace), func(pod *corev1.Pod) bool {
+		return strings.Contains(kubelet.Condition(pod.Status, corev1.PodScheduled).Message, "unbound immediate PersistentVolumeClaims")
+	})
+	if !waits || claim.Spec.VolumeName == "" {
+		return nil
+	}
+	return client.IgnoreNotFound(s.client.Nudge(ctx, kube.Named(kube.Core(volumeKind, false), "", claim.Spec.VolumeName)))
 }
 
 // reclaim deletes a simulated volume whose claim has gone, unless it is to be retained.

@@ -5,6 +5,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -102,6 +103,10 @@ func (s *simulator) startWatches(ctx context.Context) {
 	follow(ctx, s, core.PersistentVolumeClaims(""), &s.claims, func(claim *corev1.PersistentVolumeClaim, _ bool) {
 		s.enqueue(claimKind, claim)
 		s.enqueueWaitingFor(claimKind, claim)
+		// This is no timer of the queue's, or Settle would wait for it even if every pod has been scheduled.
+		if claim.Status.Phase == corev1.ClaimBound {
+			time.AfterFunc(reminderDelay, func() { s.enqueue(boundKind, claim) })
+		}
 	})
 	follow(ctx, s, core.PersistentVolumes(), &s.volumes, func(volume *corev1.PersistentVolume, _ bool) { s.enqueue(volumeKind, volume) })
 	follow(ctx, s, s.client.StorageV1().StorageClasses(), &s.classes, func(*storagev1.StorageClass, bool) {
