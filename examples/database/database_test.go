@@ -105,7 +105,7 @@ func TestDatabase(t *testing.T) {
 		kcmtest.Interrupt(t, env, func(namespace string) {
 			f := &fixture{t: t, env: env, client: c, namespace: namespace}
 			f.create(Spec{})
-			suite.Must(t, c.Patch(t.Context(), f.db, client.RawPatch(types.MergePatchType, []byte(`{"spec":{"image":"db:2"}}`))))
+			f.delete()
 		})
 	})
 }

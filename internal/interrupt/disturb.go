@@ -8,9 +8,7 @@ import (
 	"time"
 
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
-	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/faults"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -18,12 +16,8 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/settle"
 )
 
-const (
-	// settleDelay is how long a scenario is left to settle after a fault, before that is done for it.
-	settleDelay = time.Second
-	// conflictManager is the field manager that causes a conflict.
-	conflictManager = "kcmtest-interrupt"
-)
+// settleDelay is how long a scenario is left to settle after a fault, before that is done for it.
+const settleDelay = time.Second
 
 var (
 	errRefused   = errors.New("kcmtest.Interrupt has refused this write")
@@ -38,7 +32,11 @@ func (r *run) disturb(w operator.Write, intent write) (*http.Response, error) {
 		r.place(intent, func() {})
 		return faults.Fail(w.HTTP, apierrors.NewInternalError(errRefused))
 	case conflict:
-		r.modify(w)
+		// A real conflict is followed by an event, and an operator may rely on that. If a webhook forbids
+		// the nudge, the operator gets what the event would most likely have given it.
+		if r.client.Nudge(w.HTTP.Context(), objectOf(w.Request)) != nil {
+			repeat(w.Callers)
+		}
 		r.place(intent, func() {})
 		return faults.Fail(w.HTTP, apierrors.NewConflict(w.GroupResource(), w.Name, errModified))
 	case staleCache:
@@ -85,19 +83,6 @@ func (r *run) place(intent write, finish func()) {
 func (r *run) isRepaired() (over bool) {
 	r.locked(func() { over = r.repaired || r.trouble != nil })
 	return over
-}
-
-// modify gives an object a new resource version, and changes nothing but its managed fields. A real
-// conflict is always followed by an event, and an operator may rely on that.
-func (r *run) modify(w operator.Write) {
-	object := objectOf(w.Request)
-	patch := fmt.Appendf(nil, `[{"op":"add","path":"/metadata/managedFields/-","value":{"manager":%q,"operation":"Update",
-		"apiVersion":%q,"fieldsType":"FieldsV1","fieldsV1":{"f:metadata":{"f:annotations":{"f:kcmenv/conflict-%s":{}}}}}}]`,
-		conflictManager, object.Kind.GroupVersion().String(), r.namespace)
-	// If a webhook forbids even that, the operator gets what the event would most likely have given it.
-	if _, err := r.client.Whole(object).Patch(w.HTTP.Context(), w.Name, types.JSONPatchType, patch, metav1.PatchOptions{}); err != nil {
-		repeat(w.Callers)
-	}
 }
 
 func (r *run) revive(m *operator.Manager) {

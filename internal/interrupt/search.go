@@ -225,8 +225,13 @@ func (s *search) run(ctx context.Context, aim *target, sentence string) (*result
 	namespace, failed := s.NewName(), s.T.Failed()
 	// A test cannot show that it has failed once more, so its reader must see which run a message is from.
 	s.blind = s.blind || failed
-	if failed || s.Only != "" {
+	switch {
+	case s.Only != "":
 		s.T.Logf("kcmtest.Interrupt: in the next run, in namespace %s, %s", namespace, sentence)
+	case failed && aim != nil:
+		s.T.Logf("kcmtest.Interrupt: next, %s", aim.ID())
+	case failed:
+		s.T.Logf("kcmtest.Interrupt: next, an undisturbed run")
 	}
 	r, err := newRun(s, namespace, aim).perform(ctx)
 	if !failed && s.T.Failed() {

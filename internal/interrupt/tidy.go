@@ -180,8 +180,8 @@ func (r *run) restoreAll(ctx context.Context, s snapshot) (restored bool, _ erro
 }
 
 func (e entry) differsFrom(now found) bool {
-	modified := slices.ContainsFunc(now.content.GetManagedFields(), func(writer metav1.ManagedFieldsEntry) bool { return writer.Manager == conflictManager })
-	return modified || slices.ContainsFunc(outcome.Changes(fieldsOf(e.before), fieldsOf(now.content)), func(field outcome.Field) bool {
+	nudged := slices.ContainsFunc(now.content.GetManagedFields(), func(writer metav1.ManagedFieldsEntry) bool { return writer.Manager == kube.NudgeManager })
+	return nudged || slices.ContainsFunc(outcome.Changes(fieldsOf(e.before), fieldsOf(now.content)), func(field outcome.Field) bool {
 		return e.status || !outcome.Within(field.Path, "status")
 	})
 }
