@@ -10,7 +10,7 @@ import (
 )
 
 var (
-	rulePattern = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9]*)((\.[^.\[\]\s"']+|\[[^\]]*\])*)$`)
+	rulePattern = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9]*)((\.[^.\[\]\s"']+|\["([^"\\]|\\.)*"\]|\[[^\]]*\])*)$`)
 	// anyItemPattern matches the ways in which people write an index that stands for every item.
 	anyItemPattern = regexp.MustCompile(`\[(\*|\d*)\]`)
 	itemPattern    = regexp.MustCompile(`\[([^"\]][^\]]*)?\]`)

@@ -7,7 +7,9 @@ package outcome
 import (
 	"cmp"
 	"encoding/json"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
@@ -92,9 +94,7 @@ func (f *flattener) add(path string, value json.RawMessage) {
 		var items []json.RawMessage
 		_ = json.Unmarshal(value, &items)
 		for _, item := range items {
-			var known struct{ Name, Type string }
-			_ = json.Unmarshal(item, &known)
-			f.add(path+"["+cmp.Or(known.Name, known.Type)+"]", item)
+			f.add(path+"["+keyOf(item)+"]", item)
 		}
 	case '"':
 		f.addText(path, f.decode(path, value))
@@ -102,6 +102,19 @@ func (f *flattener) add(path string, value json.RawMessage) {
 	default:
 		f.fields = append(f.fields, Field{Path: path, Text: f.relative(path, string(value))})
 	}
+}
+
+var plainItem = regexp.MustCompile(`^([A-Za-z][A-Za-z0-9_./-]*)?$`)
+
+// keyOf returns what stands for an item of a list, which is "" if it has neither a name nor a type.
+func keyOf(item json.RawMessage) string {
+	var known struct{ Name, Type string }
+	_ = json.Unmarshal(item, &known) // It need not be an object.
+	key := cmp.Or(known.Name, known.Type)
+	if !plainItem.MatchString(key) {
+		return strconv.Quote(key)
+	}
+	return key
 }
 
 func (f *flattener) decode(path string, value json.RawMessage) (text string) {
