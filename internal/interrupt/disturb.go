@@ -44,9 +44,9 @@ func (r *run) disturb(w operator.Write, intent write) (*http.Response, error) {
 		w.Manager.Hold(func(schema.GroupResource) bool { return true })
 	}
 
-	response, stored, err := r.send(w)
+	response, accepted, err := r.send(w, &intent)
 	switch {
-	case !stored:
+	case !accepted:
 		w.Manager.Release()
 		r.unclaim()
 		return response, err

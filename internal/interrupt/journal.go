@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"time"
 
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
@@ -29,10 +30,11 @@ type journal struct {
 	namespaces sets.Set[string]
 	entries    map[audit.Ref]entry
 	names      sets.Set[types.NamespacedName]
+	children   map[types.UID]child
 	// These come from the audit log, and so cover the controllers' work, and other tests' too. collections
 	// holds those in which something was created.
 	collections sets.Set[audit.Ref]
-	deleted     map[types.UID]audit.Ref
+	deleted     map[types.UID]deletion
 	volumes     sets.Set[string]
 }
 
@@ -45,10 +47,26 @@ type entry struct {
 	byTest, status bool
 }
 
+// A child is an object that the operator has created.
+type child struct {
+	at     time.Time
+	owners []metav1.OwnerReference
+}
+
+// A deletion is the request to delete an object.
+type deletion struct {
+	audit.Ref
+	at time.Time
+	// held is set if the object did not go at once. owners is empty for the kinds whose deletion returns no object.
+	held   bool
+	owners []metav1.OwnerReference
+}
+
 func newJournal(client *kube.Client, namespace string) *journal {
 	j := &journal{
 		client: client, namespaces: sets.New[string](), entries: map[audit.Ref]entry{}, names: sets.New[types.NamespacedName](),
-		collections: sets.New[audit.Ref](), deleted: map[types.UID]audit.Ref{}, volumes: sets.New[string](),
+		collections: sets.New[audit.Ref](), deleted: map[types.UID]deletion{}, volumes: sets.New[string](),
+		children: map[types.UID]child{},
 	}
 	j.noteCreated(kube.Named(kube.NamespaceKind(), "", namespace), false)
 	return j
@@ -70,13 +88,26 @@ func (j *journal) observe(e *audit.Event) {
 		return
 	}
 	ref, body := e.ObjectRef, e.Response()
-	if uid := cmp.Or(body.Metadata.UID, body.Details.UID); uid != "" {
-		j.deleted[uid] = ref
-	}
+	body.Metadata.UID = cmp.Or(body.Metadata.UID, body.Details.UID)
+	j.noteDeleted(ref, body.Metadata, e.RequestReceivedTimestamp)
 	for _, item := range body.Items {
 		ref.Name = item.Metadata.Name
-		j.deleted[item.Metadata.UID] = ref
+		j.noteDeleted(ref, item.Metadata, e.RequestReceivedTimestamp)
 	}
+}
+
+// noteDeleted keeps the first deletion of an object. The caller must hold the lock.
+func (j *journal) noteDeleted(ref audit.Ref, object audit.Meta, at time.Time) {
+	if _, known := j.deleted[object.UID]; !known && object.UID != "" {
+		j.deleted[object.UID] = deletion{Ref: ref, at: at, held: object.Holds(), owners: object.OwnerReferences}
+	}
+}
+
+// noteChild notes an object that the operator has just created.
+func (j *journal) noteChild(object metav1.ObjectMeta) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.children[object.UID] = child{at: time.Now(), owners: object.OwnerReferences}
 }
 
 // read returns an object, or nil if there is none.
@@ -169,7 +200,7 @@ type page struct {
 	namespaces  sets.Set[string]
 	entries     map[audit.Ref]entry
 	collections []audit.Ref
-	deleted     map[types.UID]audit.Ref
+	deleted     map[types.UID]deletion
 }
 
 func (j *journal) page() page {
@@ -177,9 +208,33 @@ func (j *journal) page() page {
 	defer j.mu.Unlock()
 	p := page{namespaces: j.namespaces.Clone(), entries: maps.Clone(j.entries), deleted: maps.Clone(j.deleted)}
 	p.collections = slices.DeleteFunc(j.collections.UnsortedList(), func(ref audit.Ref) bool { return !p.namespaces.Has(ref.Namespace) })
-	maps.DeleteFunc(p.deleted, func(_ types.UID, ref audit.Ref) bool {
-		_, written := p.entries[ref]
-		return !written && !p.namespaces.Has(ref.Namespace)
+	maps.DeleteFunc(p.deleted, func(_ types.UID, d deletion) bool {
+		_, written := p.entries[d.Ref]
+		return !written && !p.namespaces.Has(d.Namespace)
 	})
 	return p
+}
+
+// belated returns the children that were made for owners that had gone, and have been collected, with what was
+// made for those in turn. Every operator that has a cache makes one now and then: when an owner is deleted, it may
+// hear first that the child has gone. That does no harm, and no operator can prevent it.
+func (j *journal) belated() sets.Set[types.UID] {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	found := sets.New[types.UID]()
+	for before := -1; found.Len() > before; {
+		before = found.Len()
+		for uid, d := range j.deleted {
+			c, byOperator := j.children[uid]
+			owners := slices.Concat(c.owners, d.owners)
+			sound := slices.ContainsFunc(owners, func(owner metav1.OwnerReference) bool {
+				end, deleted := j.deleted[owner.UID]
+				return !found.Has(owner.UID) && (!byOperator || !deleted || end.held || end.at.After(c.at))
+			})
+			if len(owners) > 0 && !sound {
+				found.Insert(uid)
+			}
+		}
+	}
+	return found
 }

@@ -7,6 +7,7 @@ import (
 	"strings"
 
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/apimachinery/pkg/types"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/outcome"
@@ -33,7 +34,8 @@ type write struct {
 	verb   string
 	kind   schema.GroupKind
 	// ref has the name that was asked for. A generated one has a star for its suffix.
-	ref audit.Ref
+	ref     audit.Ref
+	created types.UID
 	// changed holds the paths that an update or a patch has changed. result is the part of the object that
 	// it wrote, with the masks applied.
 	changed []string

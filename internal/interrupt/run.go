@@ -140,12 +140,14 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	}
 
 	r.operator.CatchUp()
-	objects, err := r.journal.objects(ctx, &r.secrets)
+	belated := r.journal.belated()
+	objects, err := r.journal.objects(ctx, belated, &r.secrets)
 	if err != nil {
 		return nil, err
 	}
 	ended.Outcome = outcome.Outcome{Masks: r.masks, Objects: r.ignores.Apply(objects)}
 	r.locked(func() { ended.writes, ended.placed, ended.trouble = slices.Clone(r.writes), r.placed, r.trouble })
+	ended.writes = slices.DeleteFunc(ended.writes, func(w write) bool { return belated.Has(w.created) && !w.faulted })
 	for _, m := range r.operator.Managers(r.Test) {
 		ended.slowest = max(ended.slowest, m.Slowest())
 	}

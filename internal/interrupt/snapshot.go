@@ -11,6 +11,7 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
@@ -92,7 +93,7 @@ func (j *journal) readAll(ctx context.Context, place kube.Object) ([]unstructure
 }
 
 // objects returns every object that the run has had, for comparison.
-func (j *journal) objects(ctx context.Context, secrets *outcome.Secrets) (all []outcome.Object, _ error) {
+func (j *journal) objects(ctx context.Context, except sets.Set[types.UID], secrets *outcome.Secrets) (all []outcome.Object, _ error) {
 	s, err := j.look(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("read how the run has ended: %w", err)
@@ -116,9 +117,9 @@ func (j *journal) objects(ctx context.Context, secrets *outcome.Secrets) (all []
 	for uid, o := range s.present {
 		add(uid, audit.RefOf(o.Object), o.content)
 	}
-	for uid, ref := range s.deleted {
-		if _, held := s.present[uid]; !held {
-			add(uid, ref, nil)
+	for uid, d := range s.deleted {
+		if _, held := s.present[uid]; !held && !except.Has(uid) {
+			add(uid, d.Ref, nil)
 		}
 	}
 	slices.SortFunc(all, func(a, b outcome.Object) int { return cmp.Compare(a.Name, b.Name) })

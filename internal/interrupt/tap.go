@@ -34,33 +34,38 @@ func (r *run) RoundTrip(w operator.Write) (*http.Response, error) {
 	if changes && !intent.byTest && r.claim(intent) {
 		return r.disturb(w, intent)
 	}
-	response, stored, err := r.send(w)
-	if stored && changes {
+	response, accepted, err := r.send(w, &intent)
+	if accepted && changes {
 		r.locked(func() { r.writes = append(r.writes, intent) })
 	}
 	return response, err
 }
 
-// send makes a write, and reports whether the API server has accepted it.
-func (r *run) send(w operator.Write) (_ *http.Response, stored bool, _ error) {
+// send makes a write, and reports whether the API server has accepted it. It notes in intent what that has created.
+func (r *run) send(w operator.Write, intent *write) (_ *http.Response, accepted bool, _ error) {
 	response, err := w.Next.RoundTrip(w.HTTP)
-	if err != nil || response.StatusCode >= http.StatusMultipleChoices {
-		return response, false, err
-	}
-	if w.Verb != "create" || w.Subresource != "" {
-		return response, true, nil
+	if err != nil || response.StatusCode != http.StatusCreated || w.Subresource != "" {
+		return response, err == nil && response.StatusCode < http.StatusMultipleChoices, err
 	}
 	body, err := kube.ReadBody(response)
 	if err != nil {
 		return nil, false, err
 	}
-	// A review is not stored. The name of anything else may have been generated, or changed by a webhook.
+	// A review is not stored, and so has no UID.
 	created := faults.Metadata(body)
-	if created.ResourceVersion != "" && created.Name != w.Name {
-		w.Name = created.Name
-		r.journal.noteCreated(objectOf(w.Request), w.Manager == nil)
+	if created.UID == "" {
+		return response, false, nil
 	}
-	return response, created.ResourceVersion != "", nil
+	intent.created = created.UID
+	// The name may have been generated, or changed by a webhook.
+	if created.Name != w.Name {
+		w.Name = created.Name
+		r.journal.noteCreated(objectOf(w.Request), intent.byTest)
+	}
+	if !intent.byTest {
+		r.journal.noteChild(created.ObjectMeta)
+	}
+	return response, true, nil
 }
 
 func objectOf(request faults.Request) kube.Object {

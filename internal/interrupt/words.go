@@ -3,6 +3,8 @@ package interrupt
 import (
 	"cmp"
 	"fmt"
+	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/kcmenv/envtest-kcm/internal/outcome"
@@ -18,10 +20,23 @@ func (w write) action(masks outcome.Masks) string {
 		object = fmt.Sprintf("the %s of %s", w.ref.Subresource, object)
 	}
 	if len(w.changed) > 0 {
-		object += " (" + printable.Line(strings.Join(abridge(w.changed, mostPaths), ", ")) + ")"
+		object += " (" + printable.Line(strings.Join(abridge(outline(w.changed), mostPaths), ", ")) + ")"
 	}
 	verbs := map[string]string{"create": "creates", "update": "updates", "patch": "patches", "delete": "deletes", "deletecollection": "deletes each matching"}
 	return verbs[w.verb] + " " + object
+}
+
+var outlinePattern = regexp.MustCompile(`^[^.\[]+(\.[^.\[]+)?`)
+
+// outline cuts many paths down to their first two fields.
+func outline(paths []string) (outer []string) {
+	if len(paths) <= mostPaths {
+		return paths
+	}
+	for _, path := range paths {
+		outer = append(outer, cmp.Or(outlinePattern.FindString(path), path))
+	}
+	return slices.Compact(outer)
 }
 
 func (w write) line(masks outcome.Masks) string {

@@ -126,7 +126,7 @@ func TestIgnores(t *testing.T) {
 	object := cart("c", `{"status":{"last":1,"lastError":1,"conditions":[{"type":"Ready","message":"m"}]},"labels":{"example.com/a":"x"}}`)
 	const message, label = "status.conditions[Ready].message", `labels["example.com/a"]`
 	for rule, want := range map[string]string{
-		"Cart.status.last": "status.last", " Cart.status.last ": "status.last", "Other.status": "", "Cart.status.conditions[Other]": "",
+		"Cart.status.last": "status.last", "\tCart.status.last\n": "status.last", "Other.status": "", "Cart.status.conditions[Other]": "",
 		"Cart." + message: message, "Cart.status.conditions.message": message, "Cart.status.conditions[*].message": message, "Cart.status.conditions[0].message": message,
 		"Cart." + label: label, "Cart.labels.example.com/a": label, "Cart.labels['example.com/a']": label, "Cart.labels": label,
 	} {

@@ -59,6 +59,23 @@ func TestARaceInAnUndisturbedRunIsAFinding(t *testing.T) {
 	})).wantFailure("4 of 4 cases end as", "In a run with no fault at all:\n  ConfigMap extra should not exist", "a race")
 }
 
+// An operator can hear that a child has gone before it hears that its owner has. The scenario plays that part here.
+func TestAChildOfAnOwnerThatHasJustGoneDoesNotCount(t *testing.T) {
+	var again func() error
+	newFixture(t, subject{
+		reconcile: func(p *pass) error {
+			again = func() error { return p.add(p.configMap("db")) }
+			return addConfigMap(p)
+		},
+		scenario: func(p *play) {
+			deleting(p)
+			if p.n == 1 || p.n == 4 {
+				kit.Must(p.t, again())
+			}
+		},
+	}).wantPass()
+}
+
 func TestAFindingThatDoesNotRepeatIsCalledThat(t *testing.T) {
 	newFixture(t, counting(func(p *pass, run int) error {
 		if run == 3 {
