@@ -11,6 +11,7 @@ import (
 	admissionv1 "k8s.io/api/admissionregistration/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
+	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 	ctrl "sigs.k8s.io/controller-runtime"
@@ -101,6 +102,10 @@ func TestNodesAndVolumesArePutBack(t *testing.T) {
 		nodes:     true,
 		reconcile: func(p *pass) error { return p.ensure(kit.StatefulSet(p.ns, "db", 1)) },
 		scenario: func(p *play) {
+			retained := kit.Claim(p.ns, "retained")
+			retained.Spec.StorageClassName = ptr.To("retaining")
+			p.Add(&storagev1.StorageClass{ObjectMeta: kit.Meta("", "retaining"), Provisioner: "kcmenv/simulated", ReclaimPolicy: ptr.To(corev1.PersistentVolumeReclaimRetain)})
+			p.Add(retained)
 			p.create("")
 			pod, claim := kit.Pod(p.ns, "db-0"), kit.Claim(p.ns, "data-db-0")
 			p.WantPresent(pod, claim)

@@ -51,7 +51,7 @@ var ownBugs = []bug{
 	},
 	{
 		name: "orders a second machine", reconcile: orderMachine, subject: subject{scenario: wantOneMachine},
-		want: []string{"refuses that with an error", "an assertion of the scenario's fails", "there are 2 machines"},
+		want: []string{"3 of 5 cases", "refuses that with an error", "an assertion of the scenario's fails", "there are 2 machines"},
 	},
 	{
 		name: "drops the error of its last status", reconcile: reportReplicas, subject: subject{nodes: true},

@@ -145,6 +145,16 @@ func TestARepairThatWaitsForATimerGetsItsChance(t *testing.T) {
 	}
 }
 
+func TestTimersTakeEveryRunEquallyFar(t *testing.T) {
+	newFixture(t, subject{deaf: true, reconcile: func(p *pass) error {
+		if p.status("phase") != "" {
+			return p.setStatus("phase", "Running")
+		}
+		p.after = time.Hour
+		return p.setStatus("phase", "WarmingUp")
+	}}).wantPass()
+}
+
 func TestAnOperatorMayWaitForItsCache(t *testing.T) {
 	newFixture(t, subject{reconcile: func(p *pass) error {
 		if err := oneJob(p, false); err != nil {
