@@ -4,7 +4,6 @@ package caller
 
 import (
 	"runtime"
-	"runtime/debug"
 	"slices"
 	"strconv"
 	"strings"
@@ -45,21 +44,4 @@ func Identify() (_ Test, isTest bool) {
 		outside = 31*outside + uint64(counter)
 	}
 	return Test{Goroutine: Goroutine(), Wait: wait}, true
-}
-
-// Goroutine returns the number of the calling one.
-func Goroutine() string {
-	var header [32]byte
-	return goroutineOf(string(header[:runtime.Stack(header[:], false)]))
-}
-
-// Within reports whether the calling goroutine is a given one, or was started by it.
-func Within(goroutine string) bool {
-	return Goroutine() == goroutine || strings.Contains(string(debug.Stack()), " in goroutine "+goroutine+"\n")
-}
-
-// goroutineOf returns the number in a stack that begins with "goroutine 7 [running]:".
-func goroutineOf(stack string) string {
-	number, _, _ := strings.Cut(strings.TrimPrefix(stack, "goroutine "), " ")
-	return number
 }

@@ -41,13 +41,13 @@ func (r *run) disturb(w operator.Write, intent write) (*http.Response, error) {
 		return faults.Fail(w.HTTP, apierrors.NewConflict(w.GroupResource(), w.Name, errModified))
 	case staleCache:
 		// The event can arrive before the response does.
-		w.Manager.Hold(func(schema.GroupResource) bool { return true })
+		r.hold(func(schema.GroupResource) bool { return true })
 	}
 
 	response, accepted, err := r.send(w, &intent)
 	switch {
 	case !accepted:
-		w.Manager.Release()
+		r.hold(nil)
 		r.unclaim()
 		return response, err
 	case r.target.fault == staleCache:
@@ -96,15 +96,28 @@ func (r *run) revive(m *operator.Manager) {
 // lag runs the writer's reconcile twice more without the write: first with every cache as it was, and then
 // with only that of the write's kind. Each shows bugs that the other hides.
 func (r *run) lag(w operator.Write) {
-	defer w.Manager.Release()
+	defer r.hold(nil)
 	if !r.awaitHeld(repeat(w.Callers)) {
 		return
 	}
-	w.Manager.Hold(func(resource schema.GroupResource) bool { return resource == w.GroupResource() })
-	covers := r.subject().Covers
-	if r.awaitHeld(func() bool { return w.Manager.SeesAllButHeld(r.playing, covers) }) {
-		r.awaitHeld(repeat(w.Callers))
+	r.hold(func(resource schema.GroupResource) bool { return resource == w.GroupResource() })
+	// The other controllers meet the stale cache too, in whatever the rest leads them to do.
+	if r.awaitHeld(r.drained) && r.awaitHeld(repeat(w.Callers)) {
+		r.awaitHeld(r.drained)
 	}
+}
+
+func (r *run) hold(kinds func(schema.GroupResource) bool) {
+	for _, m := range r.operator.Managers(r.Test) {
+		m.Hold(kinds)
+	}
+}
+
+// drained reports whether the operator has dealt with every event that is not held.
+func (r *run) drained() bool {
+	managers, covers := r.operator.Managers(r.Test), r.subject().Covers
+	return r.operator.LaggingUnheld(r.playing, managers, covers) == "" &&
+		!slices.ContainsFunc(r.operator.Items(managers, covers), func(item operator.Item) bool { return item.Queue.Prompted })
 }
 
 func repeat(callers []operator.Caller) (done func() bool) {

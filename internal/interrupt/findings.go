@@ -17,10 +17,6 @@ type verdict struct {
 
 func (v verdict) passes() bool { return v.run.trouble == nil && len(v.differences) == 0 }
 
-func (v verdict) has(sort outcome.Sort) bool {
-	return slices.ContainsFunc(v.differences, func(d outcome.Difference) bool { return d.Sort == sort })
-}
-
 func (s *search) judge(norm outcome.Norm, r *result) verdict {
 	v := verdict{run: r}
 	// A scenario that has stopped half way differs in all that it had yet to do.
@@ -62,8 +58,6 @@ type finding struct {
 	trials []*trial
 }
 
-func (f finding) mayBeNoise() bool { return f.has(outcome.InValue) }
-
 // canRepeat reports whether the finding would show a second time.
 func (f finding) canRepeat() bool { return len(f.differences) > 0 || !f.run.trouble.soft }
 
@@ -97,6 +91,19 @@ func (s *search) findings() (all []finding) {
 		}
 	}
 	return all
+}
+
+// differingValues names, by their places, the fields that differ in some finding.
+func (s *search) differingValues() map[string]string {
+	fields := map[string]string{}
+	for _, f := range s.findings() {
+		for _, d := range f.differences {
+			if d.Field != "" {
+				fields[d.Place] = d.Field
+			}
+		}
+	}
+	return fields
 }
 
 func (s *search) wrongRuns(norm outcome.Norm, t *trial) (wrong []verdict) {

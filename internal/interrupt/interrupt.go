@@ -96,7 +96,8 @@ func (j Job) newSearch(ctx context.Context) (*search, error) {
 	if err != nil {
 		return nil, fmt.Errorf("list the nodes: %w", err)
 	}
-	return &search{Job: j, ignores: ignores, nodes: nodes.Items, began: time.Now(), told: time.Now()}, nil
+	s := &search{Job: j, ignores: ignores, nodes: nodes.Items, began: time.Now(), told: time.Now()}
+	return s, s.noteSecrets(ctx, corev1.NamespaceAll)
 }
 
 // A Wait is a way to settle, such as settle.Subject.Requeue.

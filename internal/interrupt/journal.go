@@ -35,7 +35,8 @@ type journal struct {
 	// holds those in which something was created.
 	collections sets.Set[audit.Ref]
 	deleted     map[types.UID]deletion
-	volumes     sets.Set[string]
+	// storage holds the claims and volumes that the control plane has created.
+	storage sets.Set[audit.Ref]
 }
 
 // An entry is an object that has been written.
@@ -65,7 +66,7 @@ type deletion struct {
 func newJournal(client *kube.Client, namespace string) *journal {
 	j := &journal{
 		client: client, namespaces: sets.New[string](), entries: map[audit.Ref]entry{}, names: sets.New[types.NamespacedName](),
-		collections: sets.New[audit.Ref](), deleted: map[types.UID]deletion{}, volumes: sets.New[string](),
+		collections: sets.New[audit.Ref](), deleted: map[types.UID]deletion{}, storage: sets.New[audit.Ref](),
 		children: map[types.UID]child{},
 	}
 	j.noteCreated(kube.Named(kube.NamespaceKind(), "", namespace), false)
@@ -81,8 +82,8 @@ func (j *journal) observe(e *audit.Event) {
 	if e.Creates() {
 		j.collections.Insert(e.ObjectRef.Collection())
 	}
-	if e.Creates() && e.ObjectRef.Is("persistentvolumes") {
-		j.volumes.Insert(e.ObjectRef.Name)
+	if e.Creates() && e.ByControlPlane() && (e.ObjectRef.Is("persistentvolumes") || e.ObjectRef.Is("persistentvolumeclaims")) {
+		j.storage.Insert(e.ObjectRef)
 	}
 	if !e.Deletes() {
 		return
@@ -148,14 +149,22 @@ func (j *journal) noteCreated(object kube.Object, byTest bool) {
 	j.add(entry{Object: object, byTest: byTest})
 }
 
-// noteVolumes adds those that have been provisioned for the run's claims, which are named after their UIDs.
-func (j *journal) noteVolumes(claims sets.Set[types.UID]) {
+// noteStorage adds the claims of the run's StatefulSets, and the volumes of its claims. Those have no owner,
+// and only their names show what they were made for.
+func (j *journal) noteStorage() {
+	p := j.page()
 	j.mu.Lock()
-	provisioned := j.volumes.UnsortedList()
+	storage := j.storage.UnsortedList()
 	j.mu.Unlock()
-	for _, name := range provisioned {
-		if claims.Has(types.UID(strings.TrimPrefix(name, "pvc-"))) {
-			j.noteCreated(kube.Named(kube.Core("PersistentVolume", false), "", name), false)
+	for _, ref := range storage {
+		if _, ours := p.deleted[types.UID(strings.TrimPrefix(ref.Name, "pvc-"))]; ours {
+			j.noteCreated(kube.Named(kube.Core("PersistentVolume", false), "", ref.Name), false)
+		}
+		for _, set := range p.entries {
+			ours := set.Kind.Is("statefulsets.apps") && set.before == nil && set.Namespace == ref.Namespace
+			if ours && strings.HasSuffix(strings.TrimRight(ref.Name, "0123456789"), "-"+set.Name+"-") {
+				j.noteCreated(kube.Named(kube.Core("PersistentVolumeClaim", true), ref.Namespace, ref.Name), false)
+			}
 		}
 	}
 }

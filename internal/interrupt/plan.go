@@ -26,9 +26,15 @@ const (
 
 var allFaults = []Fault{crash, serverError, conflict, lostReply, staleCache}
 
+// These follow the scenario's own steps, which count from 1 and end each time that it settles.
+const (
+	// timerStep is the firing of the timers that are left at the end.
+	timerStep  = -1
+	afterwards = 0
+)
+
 // A write is a request that has changed something, or would have but for a fault.
 type write struct {
-	// step counts from 1, and goes up each time that the scenario has settled. It is 0 once that has ended.
 	step   int
 	byTest bool
 	verb   string
@@ -104,7 +110,11 @@ var notInID = regexp.MustCompile(`[^A-Za-z0-9:./-]`)
 
 // ID names the case for KCM_INTERRUPT. No shell needs it quoted.
 func (c Case) ID() string {
-	parts := []string{string(c.fault), fmt.Sprint("step", c.step), c.verb, c.resource, c.object}
+	step := fmt.Sprint("step", c.step)
+	if c.step == timerStep {
+		step = "timer"
+	}
+	parts := []string{string(c.fault), step, c.verb, c.resource, c.object}
 	if c.nth > 0 {
 		parts = append(parts, fmt.Sprint(c.nth))
 	}
@@ -128,7 +138,7 @@ func (p plan) cases(undisturbed []*result) (all []planned) {
 	for _, r := range undisturbed {
 		seen := map[series]int{}
 		for _, w := range r.writes {
-			if w.byTest || w.step == 0 {
+			if w.byTest || w.step == afterwards {
 				continue
 			}
 			c := Case{series: p.seriesOf(r.Masks, w)}

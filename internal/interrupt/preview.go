@@ -28,10 +28,13 @@ func (r *run) preview(w operator.Write, sent metav1.PartialObjectMetadata) (_ wr
 		inReconcile: len(w.Callers) > 0,
 	}
 	r.locked(func() { intent.step = r.step })
+	if w.Is("secrets") {
+		r.noteSecret(faults.Body(w.HTTP))
+	}
 	if w.Verb == "deletecollection" {
 		doomed := r.journal.noteAll(ctx, object, w.HTTP.URL.Query(), intent.byTest)
 		for _, each := range doomed {
-			intent.kind = r.noteSecret(&each)
+			intent.kind = each.GroupVersionKind().GroupKind()
 		}
 		return intent, len(doomed) > 0
 	}
@@ -44,7 +47,7 @@ func (r *run) preview(w operator.Write, sent metav1.PartialObjectMetadata) (_ wr
 		// An update or an apply may create its object too.
 		return intent, err == nil && w.Subresource == "" && (w.Verb == "create" || sent.Kind != "" && w.Verb != "delete" && sent.ResourceVersion == "")
 	}
-	intent.kind = r.noteSecret(before)
+	intent.kind = before.GroupVersionKind().GroupKind()
 	switch {
 	case w.Verb == "create" && w.Subresource == "":
 		return intent, false
@@ -56,15 +59,6 @@ func (r *run) preview(w operator.Write, sent metav1.PartialObjectMetadata) (_ wr
 	intent.conditional = sent.ResourceVersion != ""
 	intent.changed, intent.result = r.tryOut(ctx, w, before)
 	return intent, len(intent.changed) > 0
-}
-
-// noteSecret remembers values that are about to be replaced, of which a stale copy may remain. It returns the object's kind.
-func (r *run) noteSecret(object *unstructured.Unstructured) schema.GroupKind {
-	kind := object.GroupVersionKind().GroupKind()
-	if kind.Kind == "Secret" {
-		r.secrets.Note(kind, fieldsOf(object))
-	}
-	return kind
 }
 
 // tryOut returns the paths that an update or a patch would change, and the part of the object that it writes.

@@ -8,11 +8,7 @@ import (
 	"strings"
 	"time"
 
-	"k8s.io/apimachinery/pkg/runtime/schema"
-
-	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
-	"github.com/kcmenv/envtest-kcm/internal/track"
 )
 
 // These limit how much of a report is spelled out.
@@ -33,10 +29,6 @@ func (s *search) conclude(ctx context.Context, stopped error) error {
 		_ = s.subject().Drain(settling) // A Settle that follows reports the same.
 	}
 	findings := s.findings()
-	if len(findings) > 0 {
-		s.noteAllSecrets(context.WithoutCancel(ctx))
-		findings = s.findings()
-	}
 	unplaced := s.filter(func(t *trial) bool { return t.missed && (s.Only != "" || !s.dependsOnTiming(t)) })
 	merged := s.filter(func(t *trial) bool { return t.missed && !slices.Contains(unplaced, t) })
 
@@ -63,6 +55,10 @@ func (s *search) conclude(ctx context.Context, stopped error) error {
 		listCases("These faults could not be placed, and so are untested, because the operator makes the write only in some runs:", merged),
 		listCases("These cases were not tried:", s.filter((*trial).untried)),
 	)
+	if len(s.dismissed) > 0 {
+		parts = append(parts, "These fields differ in some cases, but also between undisturbed runs, and so do not count. If they are not random, a race is at work:\n"+
+			printable.Indent(strings.Join(abridge(slices.Sorted(slices.Values(s.dismissed)), mostDifferences), "\n")))
+	}
 	if s.blind && len(s.trials) > 0 {
 		parts = append(parts, "Once a test has failed, nothing shows that an Errorf has failed it again. Look above for the messages of the later runs.")
 	}
@@ -72,19 +68,6 @@ func (s *search) conclude(ctx context.Context, stopped error) error {
 	}
 	s.T.Logf("kcmtest.Interrupt: %s", report)
 	return nil
-}
-
-// noteAllSecrets adds those that the operator has only read.
-func (s *search) noteAllSecrets(ctx context.Context) {
-	ctx, cancel := context.WithTimeout(ctx, graceTime)
-	defer cancel()
-	list, err := s.subject().Client.Whole(kube.Object{Kind: kube.Core("Secret", true)}).List(ctx, track.FromCache())
-	if err != nil {
-		return
-	}
-	for _, secret := range list.Items {
-		s.secrets.Note(schema.GroupKind{Kind: "Secret"}, fieldsOf(&secret))
-	}
 }
 
 func (s *search) filter(keep func(*trial) bool) []*trial {

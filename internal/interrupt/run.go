@@ -12,6 +12,7 @@ import (
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 
+	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/outcome"
@@ -69,6 +70,8 @@ type run struct {
 	trouble                   *trouble
 	// others holds the objects that other tests have written meanwhile.
 	others sets.Set[types.NamespacedName]
+	// guarded holds the objects that the operator may no longer write.
+	guarded sets.Set[audit.Ref]
 }
 
 func newRun(s *search, namespace string, aim *target) *run {
@@ -76,7 +79,7 @@ func newRun(s *search, namespace string, aim *target) *run {
 	return &run{
 		search: s, namespace: namespace, masks: outcome.NewMasks(namespace, time.Now(), s.nodes), target: aim,
 		operator: subject.Operator, client: subject.Client, journal: newJournal(subject.Client, namespace),
-		step: 1, others: sets.New[types.NamespacedName](),
+		step: 1, others: sets.New[types.NamespacedName](), guarded: sets.New[audit.Ref](),
 	}
 }
 
@@ -128,11 +131,12 @@ func (r *run) play(ctx context.Context) (*result, error) {
 		r.failOperator(r.await(settle.Subject.Settle))
 	}
 	ended := &result{namespace: r.namespace}
-	r.locked(func() { ended.steps, r.step = r.step, 0 })
+	r.locked(func() { ended.steps, r.step = r.step, timerStep })
 	// Every run gets this, so that the timers take all of them equally far.
 	if !r.operatorFailed() {
 		r.failOperator(r.await(r.fireTimers))
 	}
+	r.locked(func() { r.step = afterwards })
 	end()
 	r.background.Wait()
 	if ctx.Err() != nil {
@@ -141,8 +145,8 @@ func (r *run) play(ctx context.Context) (*result, error) {
 
 	r.operator.CatchUp()
 	belated := r.journal.belated()
-	objects, err := r.journal.objects(ctx, belated, &r.secrets)
-	if err != nil {
+	objects, err := r.journal.objects(ctx, belated)
+	if err := errors.Join(err, r.noteSecrets(ctx, r.namespace)); err != nil {
 		return nil, err
 	}
 	ended.Outcome = outcome.Outcome{Masks: r.masks, Objects: r.ignores.Apply(objects)}

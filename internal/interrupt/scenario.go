@@ -93,7 +93,12 @@ func Await(ctx context.Context, subject settle.Subject, wait Wait) error {
 	if r.operatorFailed() && caller.Goroutine() == r.scenarioGoroutine() {
 		runtime.Goexit()
 	}
-	r.locked(func() { r.step++ })
+	r.locked(func() {
+		// A scenario that has outlasted the deadline no longer counts.
+		if r.step > afterwards {
+			r.step++
+		}
+	})
 	return err
 }
 

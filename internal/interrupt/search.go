@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
+	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/outcome"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
@@ -47,6 +48,8 @@ type search struct {
 	undisturbed []*result
 	plannedFrom int
 	trials      []*trial
+	// dismissed names the fields that differed in a case, and then in an undisturbed run too.
+	dismissed []string
 }
 
 // A trial is what has become of one case.
@@ -177,9 +180,17 @@ func (s *search) try(ctx context.Context, t *trial) error {
 
 func (s *search) ruleOutNoise(ctx context.Context) error {
 	s.T.Helper()
-	for len(s.undisturbed) < noiseRuns && slices.ContainsFunc(s.findings(), finding.mayBeNoise) {
+	suspects := s.differingValues()
+	left := suspects
+	for len(left) > 0 && len(s.undisturbed) < noiseRuns {
 		if err := s.runUndisturbed(ctx); err != nil {
 			return err
+		}
+		left = s.differingValues()
+	}
+	for place, field := range suspects {
+		if left[place] == "" {
+			s.dismissed = append(s.dismissed, field)
 		}
 	}
 	return nil
@@ -233,12 +244,14 @@ func (s *search) run(ctx context.Context, aim *target, sentence string) (*result
 	case failed:
 		s.T.Logf("kcmtest.Interrupt: next, an undisturbed run")
 	}
+	began := time.Now()
 	r, err := newRun(s, namespace, aim).perform(ctx)
 	if !failed && s.T.Failed() {
 		s.T.Logf("kcmtest.Interrupt: that was the run in namespace %s, in which %s", namespace, sentence)
 	}
 	if r == nil && ctx.Err() != nil {
-		return nil, errDeadline
+		return nil, fmt.Errorf("%w\nOr does the scenario hang if %s? That run was cut short after %s, and the longest before it took %s",
+			errDeadline, sentence, operator.Span(began), s.longest.Round(100*time.Millisecond))
 	}
 	if r != nil {
 		s.longest = max(s.longest, r.took)

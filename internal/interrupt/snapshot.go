@@ -93,21 +93,20 @@ func (j *journal) readAll(ctx context.Context, place kube.Object) ([]unstructure
 }
 
 // objects returns every object that the run has had, for comparison.
-func (j *journal) objects(ctx context.Context, except sets.Set[types.UID], secrets *outcome.Secrets) (all []outcome.Object, _ error) {
+func (j *journal) objects(ctx context.Context, except sets.Set[types.UID]) (all []outcome.Object, _ error) {
 	s, err := j.look(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("read how the run has ended: %w", err)
 	}
 	add := func(uid types.UID, ref audit.Ref, content *unstructured.Unstructured) {
 		e, written := s.entries[ref]
-		if !written && slices.ContainsFunc(derived, ref.Is) {
+		if ref.Chatter() || !written && slices.ContainsFunc(derived, ref.Is) {
 			return
 		}
 		kind := schema.GroupKind{Group: ref.APIGroup, Kind: cmp.Or(s.kinds[ref.GroupResource()].Name, ref.Resource)}
 		object := outcome.Object{Kind: kind, Namespace: ref.Namespace, Name: ref.Name, Created: !e.isOlder(uid), Deleted: content == nil}
 		if content != nil {
 			object.Fields = fieldsOf(content)
-			secrets.Note(kind, object.Fields)
 		}
 		if content != nil && !object.Created {
 			object.Fields = outcome.Changes(fieldsOf(e.before), object.Fields)

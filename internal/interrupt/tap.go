@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/http"
 	"slices"
+	"strings"
 
 	"k8s.io/apimachinery/pkg/types"
 
@@ -23,12 +24,21 @@ func (r *run) RoundTrip(w operator.Write) (*http.Response, error) {
 	if w.Verb == "create" {
 		w.Name = cmp.Or(w.Name, sent.Name)
 	}
-	if w.Manager == nil && r.inScenario() {
+	byScenario := w.Manager == nil && r.inScenario()
+	if byScenario {
 		r.serving.RLock()
 		defer r.serving.RUnlock()
 	}
-	if !r.owns(w) {
+	switch {
+	case w.Manager != nil && r.guards(w.Ref):
+		return faults.Fail(w.HTTP, errGuarded)
+	case !byScenario && !r.owns(w):
 		return w.Next.RoundTrip(w.HTTP)
+	case w.Chatter():
+		// It gets no fault, but must be removed afterwards, whatever its name.
+		w.Name = ""
+		response, _, err := r.send(w, &write{byTest: w.Manager == nil})
+		return response, err
 	}
 	intent, changes := r.preview(w, sent)
 	if changes && !intent.byTest && r.claim(intent) {
@@ -73,12 +83,12 @@ func objectOf(request faults.Request) kube.Object {
 	return kube.Named(kind, request.Namespace, request.Name)
 }
 
-// owns reports whether a write is part of the run, and not another test's or a routine of the operator's.
+// owns reports whether a write that is not the scenario's own is part of the run, and not another test's or a routine of the operator's.
 func (r *run) owns(w operator.Write) bool {
 	name := types.NamespacedName{Namespace: w.Namespace, Name: w.Name}
 	switch {
 	case w.Manager == nil:
-		ours := r.scenarioGoroutine() != "" && (r.Test.Alone || r.journal.concerns(name) || r.inScenario())
+		ours := r.scenarioGoroutine() != "" && (r.Test.Alone || r.journal.concerns(name))
 		if !ours {
 			r.locked(func() { r.others.Insert(name) })
 		}
@@ -87,6 +97,10 @@ func (r *run) owns(w operator.Write) bool {
 		return false
 	case r.journal.inOwnNamespace(name):
 		return true
+	// A recorder names an Event after its object, and puts that of a cluster-scoped one into the default namespace.
+	case w.Resource == "events":
+		about := w.Name[:max(0, strings.LastIndex(w.Name, "."))]
+		return r.journal.concerns(types.NamespacedName{Name: about}) || r.journal.concerns(types.NamespacedName{Namespace: w.Namespace, Name: about})
 	default:
 		return r.covers(name) && (len(w.Callers) == 0 || slices.ContainsFunc(w.Callers, func(c operator.Caller) bool {
 			return r.journal.concerns(c.NamespacedName) || r.covers(c.NamespacedName) && (!c.Routine || r.journal.concerns(name))

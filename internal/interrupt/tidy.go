@@ -4,20 +4,17 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"strings"
 	"time"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/audit"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/outcome"
 	"github.com/kcmenv/envtest-kcm/internal/settle"
 )
 
@@ -34,6 +31,9 @@ func (r *run) tidy(ctx context.Context) error {
 	defer cancel()
 	s, err := r.look(forced)
 	if err != nil {
+		return err
+	}
+	if err := r.disown(forced, s); err != nil {
 		return err
 	}
 	r.letFinalize(ctx, s)
@@ -56,7 +56,7 @@ func (r *run) tidy(ctx context.Context) error {
 
 func (r *run) look(ctx context.Context) (snapshot, error) {
 	r.operator.CatchUp()
-	r.journal.noteVolumes(sets.KeySet(r.journal.page().deleted))
+	r.journal.noteStorage()
 	return r.journal.look(ctx)
 }
 
@@ -155,75 +155,4 @@ func (r *run) remove(ctx context.Context, o kube.Object, swept bool) error {
 		return nil
 	}
 	return r.client.SetFinalizers(ctx, o, needed, metav1.PatchOptions{})
-}
-
-// restoreAll puts the objects that are older than the run back as they were. It reports whether any needed that.
-func (r *run) restoreAll(ctx context.Context, s snapshot) (restored bool, _ error) {
-	present := map[audit.Ref]found{}
-	for _, o := range s.present {
-		present[audit.RefOf(o.Object)] = o
-	}
-	// Namespaces and CRDs come before what is in them.
-	entries := slices.SortedFunc(maps.Values(s.entries), func(a, b entry) int { return strings.Compare(a.Namespace, b.Namespace) })
-	for _, e := range entries {
-		now, exists := present[audit.RefOf(e.Object)]
-		// What a controller has made and then lost is for it to make again.
-		if e.before == nil || exists && !e.differsFrom(now) || !exists && metav1.GetControllerOf(e.before) != nil {
-			continue
-		}
-		restored = true
-		if err := r.restore(ctx, e); err != nil {
-			return true, fmt.Errorf("restore %s %s, which is older than the run: %w", e.before.GetKind(), kube.QualifiedName(e.Namespace, e.Name), err)
-		}
-	}
-	return restored, nil
-}
-
-func (e entry) differsFrom(now found) bool {
-	nudged := slices.ContainsFunc(now.content.GetManagedFields(), func(writer metav1.ManagedFieldsEntry) bool { return writer.Manager == kube.NudgeManager })
-	return nudged || slices.ContainsFunc(outcome.Changes(fieldsOf(e.before), fieldsOf(now.content)), func(field outcome.Field) bool {
-		return e.status || !outcome.Within(field.Path, "status")
-	})
-}
-
-func (r *run) restore(ctx context.Context, e entry) error {
-	var obstacle error
-	err := kube.Poll(ctx, func() (bool, error) {
-		obstacle = r.putBack(ctx, e)
-		return obstacle == nil, nil
-	})
-	if err != nil {
-		return obstacle
-	}
-	return nil
-}
-
-var errReplacing = errors.New("it cannot be changed back, and has not gone yet")
-
-func (r *run) putBack(ctx context.Context, e entry) error {
-	objects, wanted := r.client.Whole(e.Object), e.before.DeepCopy()
-	now, exists, err := r.client.Get(ctx, e.Kind, e.Namespace, e.Name, "")
-	if err != nil {
-		return err
-	}
-	wanted.SetUID(now.UID)
-	wanted.SetResourceVersion(now.ResourceVersion)
-	switch {
-	case !exists:
-		wanted, err = objects.Create(ctx, wanted, metav1.CreateOptions{})
-	case now.Terminating() && e.before.GetDeletionTimestamp() == nil:
-		return errors.Join(errReplacing, r.remove(ctx, now, false))
-	default:
-		wanted, err = objects.Update(ctx, wanted, metav1.UpdateOptions{})
-	}
-	// The object has a field that cannot be changed back.
-	if exists && apierrors.IsInvalid(err) {
-		return errors.Join(err, r.remove(ctx, now, false))
-	}
-	if err != nil || !e.status {
-		return err
-	}
-	wanted.Object["status"] = e.before.Object["status"]
-	_, err = objects.UpdateStatus(ctx, wanted, metav1.UpdateOptions{})
-	return err
 }

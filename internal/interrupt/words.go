@@ -62,6 +62,9 @@ func (p planned) sentence() string {
 	if p.step > 1 {
 		sentence += fmt.Sprint(" in step ", p.step)
 	}
+	if p.step == timerStep {
+		sentence += " after a timer"
+	}
 	return sentence + ", " + ends[p.fault]
 }
 
@@ -80,7 +83,7 @@ const raceCause = "a race, most often with the operator's own cache, which lacks
 	"Give each child a name that follows from its owner, so that a second create fails. Or does the scenario go on without Settle, or reuse something outside the cluster?"
 
 func usualCause(fault Fault, v verdict) string {
-	surplus := v.has(outcome.Surplus)
+	surplus := slices.ContainsFunc(v.differences, func(d outcome.Difference) bool { return d.Surplus })
 	switch {
 	case v.run.trouble != nil && v.run.trouble.ofOperator:
 		return "the reconcile cannot deal with work that is half done, such as a create that gets AlreadyExists or a delete that gets NotFound. " +

@@ -1,27 +1,18 @@
 package operator
 
 import (
-	"runtime"
 	"strings"
 	"time"
+
+	"github.com/kcmenv/envtest-kcm/internal/caller"
 )
 
 // reconcileFrame is in the name of the function that calls the operator's reconciler.
 const reconcileFrame = "/internal/operator.(*Controller).Reconcile"
 
-// allStacks returns the stack of every goroutine at one instant.
-func allStacks() []string {
-	for size := 1 << 19; ; size *= 4 {
-		dump := make([]byte, size)
-		if n := runtime.Stack(dump, true); n < size {
-			return strings.Split(string(dump[:n]), "\n\n")
-		}
-	}
-}
-
 // Stack returns where an item's reconcile is now, or "" if it has ended.
 func (i Item) Stack() string {
-	for _, stack := range allStacks() {
+	for _, stack := range caller.Stacks() {
 		if at := strings.Index(stack, reconcileFrame); at >= 0 && strings.HasPrefix(stack, "goroutine "+i.goroutine+" ") {
 			return stack[:strings.LastIndexByte(stack[:at], '\n')]
 		}
@@ -42,7 +33,7 @@ func (o *Operator) Aftermath(ended time.Time) string {
 	if !ended.After(flushed) {
 		return ""
 	}
-	for _, stack := range allStacks() {
+	for _, stack := range caller.Stacks() {
 		if carriesEvent(stack) {
 			return "the operator is writing Events"
 		}

@@ -116,6 +116,7 @@ func (m *Manager) Slowest() (took time.Duration) {
 
 // Stop notes that the manager is about to be stopped. The errors that this causes are not recorded.
 func (m *Manager) Stop() {
+	m.Hold(nil)
 	o := m.operator
 	o.mu.Lock()
 	defer o.mu.Unlock()

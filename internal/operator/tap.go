@@ -19,7 +19,7 @@ type Tap interface {
 	Observe(*audit.Event)
 }
 
-// A Write is a request to change something other than an Event or a Lease.
+// A Write is a request to change something. Of those about Events and Leases, only a create counts.
 type Write struct {
 	faults.Request
 	HTTP *http.Request
@@ -65,10 +65,10 @@ func (o *Operator) CatchUp() { o.log.Sync() }
 
 // send passes a request on, by way of the Tap if it is a write. m is nil for a test's request.
 func (o *Operator) send(m *Manager, request faults.Request, r *http.Request, next http.RoundTripper) (*http.Response, error) {
-	if !request.Stores() || request.Chatter() {
+	if !request.Stores() || request.Chatter() && request.Verb != "create" {
 		return next.RoundTrip(r)
 	}
-	if m != nil && m.Crashed() {
+	if m != nil && m.Crashed() && !request.Chatter() {
 		return faults.Fail(r, ErrCrashed)
 	}
 	tap := o.Tap()

@@ -36,27 +36,23 @@ type hold struct {
 }
 
 // Hold keeps back the events of the kinds that covers accepts, in place of any that were held before.
-// The manager does not settle until Release.
+// The manager does not settle until covers is nil, or it stops.
 func (m *Manager) Hold(covers func(schema.GroupResource) bool) {
-	m.replaceHold(&hold{covers: covers, ended: make(chan struct{})})
-}
-
-// Release lets the events through.
-func (m *Manager) Release() { m.replaceHold(nil) }
-
-func (m *Manager) replaceHold(next *hold) {
+	var next *hold
+	if covers != nil {
+		next = &hold{covers: covers, ended: make(chan struct{})}
+	}
 	if last := m.held.Swap(next); last != nil {
 		close(last.ended)
 	}
 }
 
-// SeesAllButHeld reports whether the informers that are not held are current within a scope.
-func (m *Manager) SeesAllButHeld(ctx context.Context, covers scope.Func) bool {
-	held := m.held.Load()
-	informers := slices.DeleteFunc(m.operator.informersOf([]*Manager{m}), func(i *informer) bool {
+// LaggingUnheld is like Lagging, but leaves out the informers that are held.
+func (o *Operator) LaggingUnheld(ctx context.Context, managers []*Manager, covers scope.Func) string {
+	return firstLag(ctx, slices.DeleteFunc(o.informersOf(managers), func(i *informer) bool {
+		held := i.manager.held.Load()
 		return held != nil && held.covers(i.kind.GroupResource())
-	})
-	return firstLag(ctx, informers, covers) == ""
+	}), covers)
 }
 
 // A holdableWatch is the body of a watch's response.

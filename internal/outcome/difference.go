@@ -15,32 +15,20 @@ const (
 	mostValues   = 4
 )
 
-// A Sort is the kind of a Difference.
-type Sort int
-
-// These are the sorts.
-const (
-	// InValue is a difference in a field, which more undisturbed runs may show to be noise.
-	InValue Sort = iota
-	// Surplus is an object that has been made too often, and InObjects any other difference in the objects themselves.
-	Surplus
-	InObjects
-)
-
 // A Difference is one way in which a run has ended differently.
 type Difference struct {
-	Sort Sort
 	Text string
+	// Field names what differs if that is a value, which more undisturbed runs may show to be noise.
+	Field string
+	// Surplus is set if an object has been made too often.
+	Surplus bool
 	// Place is the same wherever the same thing differs, and Detail if it also differs in the same way. Neither may be printed.
 	Place, Detail string
 }
 
 func censusDifference(key string, got family, want census) Difference {
-	d := Difference{Sort: InObjects, Place: key}
-	if got.created > want.created {
-		d.Sort = Surplus
-	}
-	d.Detail = fmt.Sprint(d.Sort, got.left > want.left, got.left < want.left)
+	d := Difference{Place: key, Surplus: got.created > want.created}
+	d.Detail = fmt.Sprint(d.Surplus, got.left > want.left, got.left < want.left)
 	switch history := fmt.Sprintf("was %s; undisturbed, it is %s", got.against(want), want.against(got.census)); {
 	case got.left == 0 && want.left > 0:
 		d.Text = fmt.Sprintf("%s is missing: it %s", got.label, history)
@@ -97,7 +85,8 @@ func valueDifference(key string, f family, d departure, secrets *Secrets) Differ
 		detail = append(detail, v.masked)
 	}
 	slices.Sort(detail)
-	return Difference{Text: fmt.Sprintf("%s: %s %s", f.label, printable.Line(path), text), Place: key + " " + d.path, Detail: fmt.Sprint(detail)}
+	field := f.label + ": " + printable.Line(path)
+	return Difference{Text: field + " " + text, Field: field, Place: key + " " + d.path, Detail: fmt.Sprint(detail)}
 }
 
 func conceal([]value) string { return "a value" }
@@ -121,5 +110,6 @@ func quote(found []value, secrets *Secrets) string {
 
 func linkDifference(l link, got families) Difference {
 	name := func(p place) string { return got[p.key].label + ": " + printable.Line(got.at(p)[0].Path) }
-	return Difference{Text: fmt.Sprintf("%s does not agree with %s; undisturbed, it does", name(l.copy), name(l.source)), Place: fmt.Sprint(l)}
+	text := fmt.Sprintf("%s does not agree with %s; undisturbed, it does", name(l.copy), name(l.source))
+	return Difference{Text: text, Field: name(l.copy), Place: fmt.Sprint(l)}
 }

@@ -193,11 +193,10 @@ func TestEveryFieldCountsUnlessItsPrintedPathIsIgnored(t *testing.T) {
 
 func TestSecretsAreHidden(t *testing.T) {
 	var secrets Secrets
-	// These are "abc", "open sesame" and "open sesame twice".
-	secrets.Note(schema.GroupKind{Kind: "Secret"}, FieldsOf([]byte(
-		`{"apiVersion":"v1","kind":"Secret","type":"Opaque","data":{"a":"YWJj","b":"b3BlbiBzZXNhbWU=","c":"b3BlbiBzZXNhbWUgdHdpY2U="}}`)))
+	secrets.Note(&corev1.Secret{Data: map[string][]byte{"a": []byte("abc"), "b": []byte("open sesame")}, StringData: map[string]string{"c": "x\nopen sesame twice\n"}})
 	for text, want := range map[string]string{
-		"abc": hidden, "abcd": "abcd", "Opaque": "Opaque", "say open sesame twice": "say " + hidden, "is b3BlbiBzZXNhbWU=": "is " + hidden,
+		"abc": hidden, "abcd": "abcd", "is open se...": "is " + hidden, "open seas": "open seas", "": "",
+		"say open sesame twice": "say " + hidden, "is b3BlbiBzZXNhbWU=": "is " + hidden,
 	} {
 		if got := secrets.Hide(text); got != want {
 			t.Errorf("%q becomes %q, want %q", text, got, want)

@@ -3,11 +3,13 @@ package outcome
 import (
 	"cmp"
 	"encoding/base64"
+	"maps"
 	"slices"
 	"strconv"
 	"strings"
 	"sync"
 
+	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/apimachinery/pkg/util/sets"
 )
@@ -29,19 +31,26 @@ type Secrets struct {
 	values sets.Set[string]
 }
 
-// Note adds the values of an object, if it is a Secret.
-func (s *Secrets) Note(kind schema.GroupKind, fields []Field) {
+// Note adds the values of a Secret, line by line, and in the forms in which they may be printed.
+func (s *Secrets) Note(secret *corev1.Secret) {
+	values := slices.Collect(maps.Values(secret.StringData))
+	for _, value := range secret.Data {
+		values = append(values, string(value))
+	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.values == nil {
 		s.values = sets.New[string]()
 	}
-	for _, field := range fields {
-		if text := strings.TrimSpace(field.Text); isConfidential(kind, field.Path) && Within(field.Path, "data") && text != "" {
-			quoted := strconv.Quote(text)
-			s.values.Insert(text, quoted[1:len(quoted)-1], base64.StdEncoding.EncodeToString([]byte(field.Text)))
+	for _, value := range values {
+		s.values.Insert(base64.StdEncoding.EncodeToString([]byte(value)))
+		for line := range strings.Lines(value) {
+			line = strings.TrimSpace(line)
+			quoted := strconv.Quote(line)
+			s.values.Insert(line, quoted[1:len(quoted)-1])
 		}
 	}
+	s.values.Delete("")
 }
 
 // Hide returns a text without any of the values.
@@ -53,8 +62,13 @@ func (s *Secrets) Hide(text string) string {
 	}
 	var found []string
 	for value := range s.values {
-		if len(value) >= shortestSecret && strings.Contains(text, value) {
-			found = append(found, value)
+		// A message may have cut the value short.
+		for n := shortestSecret; n <= len(value) && strings.Contains(text, value[:n]); n++ {
+			if n == len(value) {
+				found = append(found, value)
+			} else if cut := value[:n] + "..."; strings.Contains(text, cut) {
+				found = append(found, cut)
+			}
 		}
 	}
 	// One value may be part of another.

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	admissionv1 "k8s.io/api/admissionregistration/v1"
+	coordinationv1 "k8s.io/api/coordination/v1"
 	corev1 "k8s.io/api/core/v1"
 	rbacv1 "k8s.io/api/rbac/v1"
 	storagev1 "k8s.io/api/storage/v1"
@@ -17,6 +18,7 @@ import (
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/controller/controllerutil"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 	"sigs.k8s.io/controller-runtime/pkg/webhook"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
@@ -47,13 +49,15 @@ func TestNothingIsLeftOfWhatARunMakes(t *testing.T) {
 			extras = append(extras, kcmtest.Namespace(p.t, p.env))
 			generated := p.Add(&rbacv1.ClusterRole{ObjectMeta: metav1.ObjectMeta{GenerateName: "generated-", Labels: map[string]string{"run": "true"}}})
 			p.Add(kit.Held(clusterRole("scenarios")), generated)
+			p.Add(&coordinationv1.Lease{ObjectMeta: kit.Meta("default", "scenarios")})
+			t.Run("one", func(t *testing.T) { t.Run("two", func(*testing.T) { p.Add(clusterRole("nested")) }) })
 			p.WantGone(kit.Namespace("tenant"))
 			deleting(p)
 			kcmtest.Refuse(p.t, p.env, "create", &corev1.ConfigMap{}, errors.New("this must not reach the next run"))
 		},
 	})
 	f.wantPass()
-	f.c.WantGone(kit.Namespace("tenant"), kit.ConfigMap("tenant", "held"), kit.ConfigMap("default", "held"), clusterRole("scenarios"), kit.Namespace(extras[0]))
+	f.c.WantGone(kit.Namespace("tenant"), kit.ConfigMap("tenant", "held"), kit.ConfigMap("default", "held"), clusterRole("scenarios"), clusterRole("nested"), kit.Namespace(extras[0]))
 	var roles rbacv1.ClusterRoleList
 	kit.Must(t, f.c.List(t.Context(), &roles, client.HasLabels{"run"}))
 	if len(roles.Items) > 0 {
@@ -97,10 +101,40 @@ func TestOlderObjectsAreComparedAndPutBack(t *testing.T) {
 	}
 }
 
+func TestAnOlderObjectDoesNotGoWithTheOwnerThatAdoptedIt(t *testing.T) {
+	f := newFixture(t, subject{scenario: func(p *play) {
+		p.Add(clusterRole("tenant"))
+		p.settle()
+	}})
+	team := kit.Namespace(kcmtest.Namespace(t, f.env))
+	precious := f.c.Add(kit.ConfigMap(team.Name, "precious"))
+	kcmtest.Manager(t, f.env, nil, ctrl.Options{}, func(mgr ctrl.Manager) error {
+		c, events := mgr.GetClient(), mgr.GetEventRecorderFor("tenants")
+		return ctrl.NewControllerManagedBy(mgr).For(clusterRole("")).Owns(&corev1.Namespace{}).Complete(reconcile.Func(func(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
+			tenant, adopted := clusterRole("tenant"), kit.Namespace(team.Name)
+			if err := c.Get(ctx, request.NamespacedName, tenant); err != nil || request.Name != "tenant" {
+				return ctrl.Result{}, client.IgnoreNotFound(err)
+			}
+			events.Event(tenant, corev1.EventTypeNormal, "Adopting", "the namespace")
+			_, err := ctrl.CreateOrUpdate(ctx, c, adopted, func() error { return ctrl.SetControllerReference(tenant, adopted, c.Scheme()) })
+			return ctrl.Result{}, err
+		}))
+	})
+	f.wantPass()
+	f.c.WantPresent(team, precious)
+	var events corev1.EventList
+	kit.Must(t, f.c.List(t.Context(), &events, client.MatchingFields{"reason": "Adopting"}))
+	if len(team.OwnerReferences) > 0 || len(events.Items) > 0 {
+		t.Errorf("the owners %v are left, and %d Events", team.OwnerReferences, len(events.Items))
+	}
+}
+
 func TestNodesAndVolumesArePutBack(t *testing.T) {
 	f := newFixture(t, subject{
-		nodes:     true,
-		reconcile: func(p *pass) error { return p.ensure(kit.StatefulSet(p.ns, "db", 1)) },
+		nodes: true,
+		reconcile: func(p *pass) error {
+			return errors.Join(p.ensure(kit.StatefulSet(p.ns, "db", 1)), client.IgnoreAlreadyExists(p.Create(p.ctx, kit.StatefulSet("default", "elsewhere", 1))))
+		},
 		scenario: func(p *play) {
 			retained := kit.Claim(p.ns, "retained")
 			retained.Spec.StorageClassName = ptr.To("retaining")

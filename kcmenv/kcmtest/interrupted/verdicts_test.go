@@ -1,10 +1,10 @@
 package interrupted_test
 
 import (
+	"context"
 	"crypto/rand"
 	"encoding/base64"
 	"fmt"
-	"regexp"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -12,7 +12,10 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/util/uuid"
+	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/controller-runtime/pkg/handler"
+	"sigs.k8s.io/controller-runtime/pkg/reconcile"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
@@ -35,7 +38,7 @@ func counting(reconcile func(p *pass, run int) error) subject {
 }
 
 func TestWhatDiffersBetweenUndisturbedRunsIsIgnored(t *testing.T) {
-	newFixture(t, counting(func(p *pass, run int) error {
+	told := newFixture(t, counting(func(p *pass, run int) error {
 		var found corev1.SecretList
 		if err := p.live.List(p.ctx, &found, client.InNamespace(p.ns)); err != nil || len(found.Items) > 0 {
 			return err
@@ -48,6 +51,7 @@ func TestWhatDiffersBetweenUndisturbedRunsIsIgnored(t *testing.T) {
 		}
 		return p.add(secret)
 	})).wantPass()
+	kit.WantText(t, told, "but also between undisturbed runs", "data.shard")
 }
 
 func TestARaceInAnUndisturbedRunIsAFinding(t *testing.T) {
@@ -155,6 +159,35 @@ func TestTimersTakeEveryRunEquallyFar(t *testing.T) {
 	}}).wantPass()
 }
 
+func TestAWriteThatOnlyATimerLeadsToGetsItsFaults(t *testing.T) {
+	newFixture(t, subject{deaf: true, reconcile: func(p *pass) error {
+		if p.status("phase") != "" {
+			return forgetSecondSecret(p)
+		}
+		p.after = time.Hour
+		return p.setStatus("phase", "WarmingUp")
+	}}).wantFailure("creates Secret db-ssl after a timer, and then crashes", "KCM_INTERRUPT=crash:timer:create:secrets:db-ssl\n")
+}
+
+func TestASlowControllerOfAnotherManagerMeetsTheStaleCacheToo(t *testing.T) {
+	f := newFixture(t, subject{reconcile: func(p *pass) error { return p.ensure(p.secret("db"), p.configMap("db")) }})
+	kcmtest.Manager(t, f.env, nil, ctrl.Options{}, func(mgr ctrl.Manager) error {
+		c := mgr.GetClient()
+		b := ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).Watches(&corev1.Secret{}, handler.Funcs{})
+		return b.Complete(reconcile.Func(func(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
+			if request.Name != "db" || c.Get(ctx, request.NamespacedName, &corev1.ConfigMap{}) != nil {
+				return ctrl.Result{}, nil
+			}
+			time.Sleep(150 * time.Millisecond)
+			if c.Get(ctx, request.NamespacedName, &corev1.Secret{}) == nil {
+				return ctrl.Result{}, nil
+			}
+			return ctrl.Result{}, reconcile.TerminalError(c.Create(ctx, kit.ConfigMap(request.Namespace, "given-up")))
+		}))
+	})
+	f.wantFailure("creates Secret db, and its next reconcile reads a stale cache", "ConfigMap given-up should not exist")
+}
+
 func TestAnOperatorMayWaitForItsCache(t *testing.T) {
 	newFixture(t, subject{reconcile: func(p *pass) error {
 		if err := oneJob(p, false); err != nil {
@@ -208,80 +241,13 @@ func TestNoValueOfASecretIsPrinted(t *testing.T) {
 	}
 }
 
-func TestIgnore(t *testing.T) {
-	f := newFixture(t, subject{reconcile: func(p *pass) error {
-		if err := forgetSecondSecret(p); err != nil {
-			return inTurn(func() error { return p.setStatus("lastError", "it failed") }, func() error { return err })
+func TestAValueThatWasNeverStoredIsNotPrinted(t *testing.T) {
+	wantNone(t, newFixture(t, subject{reconcile: func(p *pass) error {
+		secret := p.secret("db")
+		secret.StringData = map[string]string{"password": "hunter" + rand.Text()}
+		if err := p.ensure(secret); err != nil {
+			return p.setStatus("failed", secret.StringData["password"])
 		}
 		return nil
-	}})
-	if failed, told := f.interrupt("Secret"); !failed || !strings.Contains(told, "status.lastError") || strings.Contains(told, "is missing") {
-		t.Error("ignoring the Secrets does not leave just the status")
-	}
-	f.wantPass("Secret", "Widget.status.lastError")
-}
-
-func TestOneCaseRunsByItself(t *testing.T) {
-	f := newFixture(t, subject{reconcile: forgetSecondSecret})
-	for _, match := range regexp.MustCompile(`KCM_INTERRUPT=(\S+)`).FindAllStringSubmatch(f.wantFailure("3 of 8"), -1) {
-		t.Setenv("KCM_INTERRUPT", match[1])
-		f.namespaces = nil
-		f.wantFailure("1 of 1 cases", "Secret db-ssl-internal is missing", match[0])
-		if len(f.namespaces) != 3 {
-			t.Errorf("the scenario ran %d times, want twice undisturbed and once more", len(f.namespaces))
-		}
-	}
-	t.Setenv("KCM_INTERRUPT", "crash:step1:create:secrets:other")
-	f.wantFailure("no case of this scenario", "crash:step1:create:secrets:db-ssl\n")
-	t.Setenv("KCM_INTERRUPT", "true")
-	f.wantFailure(`KCM_INTERRUPT: "true" is not a case`)
-}
-
-func TestItStopsBeforeTheDeadline(t *testing.T) {
-	f := newFixture(t, subject{reconcile: forgetSecondSecret})
-	// The helpers stop six seconds early.
-	f.user.deadline = time.Now().Add(14 * time.Second)
-	f.scenario = func(p *play) {
-		p.create("")
-		if p.n == 4 {
-			time.Sleep(time.Until(f.user.deadline.Add(-6500 * time.Millisecond)))
-		}
-	}
-	f.wantFailure("deadline is near", "Secret db-ssl-internal is missing", "not run a second time", "were not tried", "KCM_INTERRUPT=stale-cache:", "2 of 8 cases tried")
-}
-
-func TestMistakesAreNamed(t *testing.T) {
-	t.Run("no manager", func(t *testing.T) {
-		f := &fixture{t: t, user: &usersTest{T: t}, env: use(t, false)}
-		f.wantFailure("no manager serves this test")
-		kcmtest.Interrupt(f.user, f.env, nil)
-		_, told := f.user.take()
-		kit.WantText(t, told, "the scenario is nil")
-	})
-	t.Run("no writes", func(t *testing.T) {
-		newFixture(t, subject{reconcile: func(*pass) error { return nil }}).wantFailure("makes no writes")
-	})
-	t.Run("a scenario that always fails", func(t *testing.T) {
-		f := newFixture(t, subject{reconcile: addConfigMap, scenario: func(p *play) { p.t.Fatalf("never") }})
-		f.wantFailure("must pass undisturbed")
-	})
-	t.Run("a scenario that interrupts", func(t *testing.T) {
-		newFixture(t, subject{reconcile: addConfigMap, scenario: func(p *play) { kcmtest.Interrupt(p.t, p.env, func(string) {}) }}).wantFailure("within a scenario")
-	})
-	t.Run("a client of the first manager", func(t *testing.T) {
-		f := newFixture(t, subject{reconcile: addConfigMap})
-		old := f.manager.GetClient()
-		f.scenario = func(p *play) {
-			kit.WantError(t, old.Create(t.Context(), widget(p.ns)), "use kcmtest.Client")
-			kit.WantError(t, old.Get(t.Context(), client.ObjectKeyFromObject(widget(p.ns)), widget("")), "use kcmtest.Client")
-			kit.WantError(t, old.List(t.Context(), &corev1.SecretList{}), "use kcmtest.Client")
-		}
-		f.wantFailure("makes no writes")
-	})
-	for ignore, want := range map[string]string{"secrets": `did you mean "Secret"?`, "status.phase": "begin with a kind", "Widget status": "give a kind"} {
-		t.Run(ignore, func(t *testing.T) {
-			failed, told := newFixture(t, subject{reconcile: addConfigMap}).interrupt(ignore)
-			kit.WantText(t, fmt.Sprint(failed, told), "true", want)
-		})
-	}
+	}}).wantFailure("status.failed"), "hunter")
 }
