@@ -95,13 +95,13 @@ func (r *run) putBack(ctx context.Context, e entry) error {
 	case !exists:
 		wanted, err = objects.Create(ctx, wanted, metav1.CreateOptions{})
 	case now.Terminating() && e.before.GetDeletionTimestamp() == nil:
-		return errors.Join(errReplacing, r.remove(ctx, now, false))
+		return errors.Join(errReplacing, r.removeEach(ctx, []kube.Object{now}))
 	default:
 		wanted, err = objects.Update(ctx, wanted, metav1.UpdateOptions{})
 	}
 	// The object has a field that cannot be changed back.
 	if exists && apierrors.IsInvalid(err) {
-		return errors.Join(err, r.remove(ctx, now, false))
+		return errors.Join(err, r.removeEach(ctx, []kube.Object{now}))
 	}
 	if err != nil || !e.status {
 		return err

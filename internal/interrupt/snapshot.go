@@ -54,7 +54,8 @@ func (j *journal) look(ctx context.Context) (snapshot, error) {
 		for _, object := range objects {
 			s.present[object.GetUID()] = found{content: &object, Object: kube.Object{Kind: place.Kind, ObjectMeta: metav1.ObjectMeta{
 				Namespace: object.GetNamespace(), Name: object.GetName(), UID: object.GetUID(), ResourceVersion: object.GetResourceVersion(),
-				Finalizers: object.GetFinalizers(), OwnerReferences: object.GetOwnerReferences(), DeletionTimestamp: object.GetDeletionTimestamp(),
+				Finalizers: object.GetFinalizers(), OwnerReferences: object.GetOwnerReferences(),
+				DeletionTimestamp: object.GetDeletionTimestamp(), DeletionGracePeriodSeconds: object.GetDeletionGracePeriodSeconds(),
 			}}}
 		}
 		return err

@@ -41,7 +41,11 @@ func (r *run) tidy(ctx context.Context) error {
 		if err := r.removeAll(forced, s); err != nil {
 			return err
 		}
-		r.give(ctx, settle.Subject.Drain)
+		r.give(ctx, func(subject settle.Subject, ctx context.Context) error { //nolint:revive // It is a Wait.
+			// What the controllers still try in a namespace that has gone cannot matter.
+			subject.Own = slices.DeleteFunc(subject.Own, s.namespaces.Has)
+			return subject.Drain(ctx)
+		})
 		s, err = r.look(forced)
 		if err != nil {
 			return err
@@ -116,7 +120,7 @@ func (r *run) removeAll(ctx context.Context, s snapshot) error {
 	left, doomed := s.made(), kube.UIDs(s.made())
 	var obstacle error
 	err := kube.Poll(ctx, func() (bool, error) {
-		if err := kube.ForEach(left, func(o kube.Object) error { return r.remove(ctx, o, s.namespaces.Has(o.Namespace)) }); ctx.Err() == nil {
+		if err := r.removeEach(ctx, left); ctx.Err() == nil {
 			obstacle = err
 		}
 		now, err := r.look(ctx)
@@ -136,22 +140,25 @@ func (r *run) removeAll(ctx context.Context, s snapshot) error {
 	return errors.Join(fmt.Errorf("after %s, these are left: %s", tidyTime, strings.Join(names, ", ")), obstacle)
 }
 
-// remove takes the next step in removing an object. One that is swept goes with its namespace.
-func (r *run) remove(ctx context.Context, o kube.Object, swept bool) error {
-	if !o.Terminating() && !swept {
-		options := metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)}
-		if err := r.client.Delete(ctx, o, options); err != nil {
+// removeEach has a namespace swept only once it is empty, since each pass of a sweep can take 100 ms.
+func (r *run) removeEach(ctx context.Context, objects []kube.Object) error {
+	return kube.ForEach(objects, func(o kube.Object) error {
+		err := r.remove(ctx, o)
+		if err != nil || !o.Kind.Is("namespaces") || slices.ContainsFunc(objects, func(other kube.Object) bool { return other.Namespace == o.Name }) {
 			return err
 		}
-	}
-	if o.Kind.Is("namespaces") {
-		if err := r.Cluster.Sweep(ctx, o); err != nil {
-			return err
-		}
+		return r.Cluster.Sweep(ctx, o)
+	})
+}
+
+// remove takes the next step in removing an object.
+func (r *run) remove(ctx context.Context, o kube.Object) error {
+	if !o.Terminating() || o.InGracePeriod() {
+		return r.client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 	}
 	// Without its own finalizer, a CRD would leave its objects in etcd.
 	needed := slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool { return name != apiextensionsv1.CustomResourceCleanupFinalizer })
-	if !o.Terminating() || len(needed) == len(o.Finalizers) {
+	if len(needed) == len(o.Finalizers) {
 		return nil
 	}
 	return r.client.SetFinalizers(ctx, o, needed, metav1.PatchOptions{})

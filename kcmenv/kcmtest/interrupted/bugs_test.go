@@ -1,6 +1,7 @@
 package interrupted_test
 
 import (
+	"errors"
 	"slices"
 	"testing"
 )
@@ -36,4 +37,11 @@ func TestNoFixRaisesAnAlarm(t *testing.T) {
 	for _, b := range slices.Concat(publicBugs, ownBugs) {
 		t.Run(b.name, func(t *testing.T) { b.fixture(t, true).wantPass() })
 	}
+}
+
+// CI runs this on the newest controller-runtime too, whose queues and informers work differently.
+func TestDriftInFaults(t *testing.T) {
+	newFixture(t, subject{reconcile: func(p *pass) error {
+		return errors.Join(forgetSecondSecret(p), oneJob(p, false))
+	}}).wantFailure("KCM_INTERRUPT=crash:step1:create:secrets:db-ssl\n", "KCM_INTERRUPT=stale-cache:step1:create:jobs.batch:backup-_\n")
 }
