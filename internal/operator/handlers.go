@@ -31,26 +31,39 @@ func (i *informer) AddEventHandlerWithResyncPeriod(handler cache.ResourceEventHa
 
 func (i *informer) AddEventHandlerWithOptions(handler cache.ResourceEventHandler, options cache.HandlerOptions) (cache.ResourceEventHandlerRegistration, error) {
 	watched := &watchedHandler{handler: handler, deletions: map[string]uint64{}}
-	registration, err := i.SharedIndexInformer.AddEventHandlerWithOptions(watched, options)
+	inner, err := i.SharedIndexInformer.AddEventHandlerWithOptions(watched, options)
 	if err != nil {
 		return nil, err
 	}
+	handle := &registration{ResourceEventHandlerRegistration: inner, made: time.Now()}
 	handling := i.identify(handler)
 	i.manager.operator.mu.Lock()
 	defer i.manager.operator.mu.Unlock()
-	i.handlers[registration] = watched
+	i.handlers[handle] = watched
 	if handling.Controller != nil {
 		handling.Controller.watches.Insert(i.kind.GroupResource())
 	}
 	if handling.Controller != nil && handling.Own {
 		handling.Controller.own = i.kind
 	}
-	return registration, nil
+	return handle, nil
 }
 
-func (i *informer) RemoveEventHandler(registration cache.ResourceEventHandlerRegistration) error {
-	i.manager.operator.locked(func() { delete(i.handlers, registration) })
-	return i.SharedIndexInformer.RemoveEventHandler(registration)
+func (i *informer) RemoveEventHandler(handle cache.ResourceEventHandlerRegistration) error {
+	i.manager.operator.locked(func() { delete(i.handlers, handle) })
+	if ours, wrapped := handle.(*registration); wrapped {
+		handle = ours.ResourceEventHandlerRegistration
+	}
+	return i.SharedIndexInformer.RemoveEventHandler(handle)
+}
+
+type registration struct {
+	cache.ResourceEventHandlerRegistration
+	made time.Time
+}
+
+func (r *registration) HasSynced() bool {
+	return syncsSoon(r.ResourceEventHandlerRegistration.HasSynced, r.made)
 }
 
 // A watchedHandler notes each event once its handler has returned.

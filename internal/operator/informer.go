@@ -56,11 +56,13 @@ func (m *Manager) NewInformer(
 	return i
 }
 
-// HasSynced waits a little for a new informer, which usually syncs within milliseconds. Whoever asks would
-// otherwise sleep for syncPoll before asking again, and that would be most of a manager's start.
-func (i *informer) HasSynced() bool {
-	for !i.SharedIndexInformer.HasSynced() {
-		if time.Since(i.made) > syncPoll {
+func (i *informer) HasSynced() bool { return syncsSoon(i.SharedIndexInformer.HasSynced, i.made) }
+
+// syncsSoon waits a little for a new informer or handler, which usually syncs within milliseconds. Whoever
+// asks would otherwise sleep for syncPoll before asking again, and that would be most of a manager's start.
+func syncsSoon(synced cache.InformerSynced, made time.Time) bool {
+	for !synced() {
+		if time.Since(made) > syncPoll {
 			return false
 		}
 		time.Sleep(time.Millisecond)
