@@ -7,6 +7,7 @@
 package interrupt
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -59,7 +60,19 @@ func (j Job) Run(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	return s.conclude(ctx, s.explore(ctx))
+	stopped := s.explore(ctx)
+	restarted := j.leave(ctx)
+	return s.conclude(cmp.Or(stopped, restarted))
+}
+
+// leave keeps the last run's memory from the rest of the test. It waits for its turn, like a run.
+func (j Job) leave(ctx context.Context) error {
+	detach, err := j.subject().Operator.Attach(ctx, nil)
+	if err != nil {
+		return errDeadline
+	}
+	defer detach()
+	return j.restartAll(ctx)
 }
 
 func (j Job) subject() settle.Subject {

@@ -1,7 +1,6 @@
 package interrupt
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"slices"
@@ -19,17 +18,11 @@ const (
 )
 
 // conclude returns the report as an error, unless there is nothing wrong. stopped is why the search has ended early, or nil.
-func (s *search) conclude(ctx context.Context, stopped error) error {
+func (s *search) conclude(stopped error) error {
 	s.T.Helper()
-	// The last run's memory must not reach the rest of the test either.
-	if len(s.subject().Operator.Managers(s.Test)) > 0 {
-		stopped = errors.Join(stopped, s.restartAll())
-		settling, cancel := context.WithTimeout(ctx, graceTime)
-		defer cancel()
-		_ = s.subject().Drain(settling) // A Settle that follows reports the same.
-	}
 	findings := s.findings()
-	unplaced := s.filter(func(t *trial) bool { return t.missed && (s.Only != "" || !s.dependsOnTiming(t)) })
+	tested := len(s.disturbed()) > 0
+	unplaced := s.filter(func(t *trial) bool { return t.missed && (!tested || !s.dependsOnTiming(t)) })
 	merged := s.filter(func(t *trial) bool { return t.missed && !slices.Contains(unplaced, t) })
 
 	var parts []string

@@ -22,8 +22,7 @@ import (
 // A result is how a run has gone.
 type result struct {
 	outcome.Outcome
-	namespace string
-	writes    []write
+	writes []write
 	// placed is set if the operator has met the fault.
 	placed bool
 	// trouble is nil if the scenario has passed, and the operator has settled.
@@ -61,7 +60,8 @@ type run struct {
 	settling sync.Mutex
 
 	mu sync.Mutex
-	// goroutine is the scenario's. Nothing is recorded until it is set.
+	// Nothing is recorded until begun is set. goroutine is the scenario's.
+	begun     bool
 	goroutine string
 	step      int
 	writes    []write
@@ -98,6 +98,14 @@ func (r *run) perform(ctx context.Context) (*result, error) {
 	}
 	defer detach()
 	began := time.Now()
+	if err := r.restartAll(ctx); err != nil {
+		return nil, err
+	}
+	// An operator may act on the namespace itself.
+	r.locked(func() { r.begun = true })
+	playing, end := context.WithCancel(ctx)
+	defer end()
+	r.playing = playing
 	if _, err := r.Cluster.CreateNamespace(ctx, r.Test, r.namespace); err != nil {
 		return nil, fmt.Errorf("create a namespace: %w", err)
 	}
@@ -105,7 +113,10 @@ func (r *run) perform(ctx context.Context) (*result, error) {
 	defer r.operator.Forget(r.namespace)
 
 	refusals := r.operator.Refusals()
-	ended, err := r.play(ctx)
+	steps := r.play()
+	end()
+	r.background.Wait()
+	ended, err := r.result(ctx, steps)
 	r.operator.LiftAll(r.Test, refusals...)
 	if failure := r.tidy(ctx); failure != nil {
 		err = errors.Join(err, fmt.Errorf("clean up after a run: %w", failure))
@@ -116,29 +127,28 @@ func (r *run) perform(ctx context.Context) (*result, error) {
 	return ended, err
 }
 
-func (r *run) play(ctx context.Context) (*result, error) {
-	if err := r.restartAll(); err != nil {
-		return nil, err
-	}
-	if err := settleWithin(ctx, r.subject(), settle.Subject.Drain); err != nil {
-		return nil, fmt.Errorf("after a restart, %w", err)
-	}
-	playing, end := context.WithCancel(ctx)
-	defer end()
-	r.playing = playing
-	r.playScenario()
+// play returns the step that the scenario has got to.
+func (r *run) play() (steps int) {
+	r.proceed(settle.Subject.Drain)
 	if !r.operatorFailed() {
-		r.failOperator(r.await(settle.Subject.Settle))
+		r.playScenario()
 	}
-	ended := &result{namespace: r.namespace}
-	r.locked(func() { ended.steps, r.step = r.step, timerStep })
+	r.proceed(settle.Subject.Settle)
+	r.locked(func() { steps, r.step = r.step, timerStep })
 	// Every run gets this, so that the timers take all of them equally far.
-	if !r.operatorFailed() {
-		r.failOperator(r.await(r.fireTimers))
-	}
+	r.proceed(r.fireTimers)
 	r.locked(func() { r.step = afterwards })
-	end()
-	r.background.Wait()
+	return steps
+}
+
+// proceed waits, unless the operator has failed already.
+func (r *run) proceed(wait Wait) {
+	if !r.operatorFailed() {
+		r.failOperator(r.await(wait))
+	}
+}
+
+func (r *run) result(ctx context.Context, steps int) (*result, error) {
 	if ctx.Err() != nil {
 		return nil, ctx.Err()
 	}
@@ -149,7 +159,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 	if err := errors.Join(err, r.noteSecrets(ctx, r.namespace)); err != nil {
 		return nil, err
 	}
-	ended.Outcome = outcome.Outcome{Masks: r.masks, Objects: r.ignores.Apply(objects)}
+	ended := &result{Outcome: outcome.Outcome{Masks: r.masks, Objects: r.ignores.Apply(objects)}, steps: steps}
 	r.locked(func() { ended.writes, ended.placed, ended.trouble = slices.Clone(r.writes), r.placed, r.trouble })
 	ended.writes = slices.DeleteFunc(ended.writes, func(w write) bool { return belated.Has(w.created) && !w.faulted })
 	for _, m := range r.operator.Managers(r.Test) {
@@ -159,7 +169,7 @@ func (r *run) play(ctx context.Context) (*result, error) {
 }
 
 // restartAll gives the operator an empty memory. It crashes the managers first, since an earlier fault may have left them with errors.
-func (j Job) restartAll() error {
+func (j Job) restartAll(ctx context.Context) error {
 	managers := j.subject().Operator.Managers(j.Test)
 	if len(managers) == 0 {
 		return errNoManager
@@ -169,6 +179,9 @@ func (j Job) restartAll() error {
 		if err := m.Restart(); err != nil {
 			return fmt.Errorf("restart the operator: %w", err)
 		}
+	}
+	if err := settleWithin(ctx, j.subject(), settle.Subject.Drain); err != nil {
+		return fmt.Errorf("after a restart, %w", err)
 	}
 	return nil
 }

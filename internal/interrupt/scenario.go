@@ -2,6 +2,7 @@ package interrupt
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"runtime"
 	"slices"
@@ -85,13 +86,12 @@ func Await(ctx context.Context, subject settle.Subject, wait Wait) error {
 	if r == nil {
 		return wait(subject, ctx)
 	}
-	var err error
-	if !r.operatorFailed() {
-		err = r.await(wait)
-	}
-	r.failOperator(err)
-	if r.operatorFailed() && caller.Goroutine() == r.scenarioGoroutine() {
-		runtime.Goexit()
+	r.proceed(wait)
+	if r.operatorFailed() {
+		if caller.Goroutine() == r.scenarioGoroutine() {
+			runtime.Goexit()
+		}
+		return errors.New("the operator does not settle; the report of kcmtest.Interrupt says why")
 	}
 	r.locked(func() {
 		// A scenario that has outlasted the deadline no longer counts.
@@ -99,7 +99,7 @@ func Await(ctx context.Context, subject settle.Subject, wait Wait) error {
 			r.step++
 		}
 	})
-	return err
+	return nil
 }
 
 // Touch must be called before kcmenv itself writes an object for a test, in case that is a scenario.

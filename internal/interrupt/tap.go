@@ -86,14 +86,16 @@ func objectOf(request faults.Request) kube.Object {
 // owns reports whether a write that is not the scenario's own is part of the run, and not another test's or a routine of the operator's.
 func (r *run) owns(w operator.Write) bool {
 	name := types.NamespacedName{Namespace: w.Namespace, Name: w.Name}
+	var begun bool
+	r.locked(func() { begun = r.begun })
 	switch {
 	case w.Manager == nil:
-		ours := r.scenarioGoroutine() != "" && (r.Test.Alone || r.journal.concerns(name))
+		ours := begun && (r.Test.Alone || r.journal.concerns(name))
 		if !ours {
 			r.locked(func() { r.others.Insert(name) })
 		}
 		return ours
-	case r.scenarioGoroutine() == "" || !slices.Contains(r.operator.Managers(r.Test), w.Manager):
+	case !begun || !slices.Contains(r.operator.Managers(r.Test), w.Manager):
 		return false
 	case r.journal.inOwnNamespace(name):
 		return true

@@ -40,7 +40,7 @@ type Caller struct {
 	record *record
 }
 
-// Attach waits until there is no other Tap, and puts one in place.
+// Attach waits until there is no other Tap, and puts one in place. A nil one only keeps the others waiting.
 func (o *Operator) Attach(ctx context.Context, tap Tap) (detach func(), _ error) {
 	select {
 	case o.tapTurn <- struct{}{}:

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -126,6 +127,21 @@ func TestAnOlderObjectDoesNotGoWithTheOwnerThatAdoptedIt(t *testing.T) {
 	kit.Must(t, f.c.List(t.Context(), &events, client.MatchingFields{"reason": "Adopting"}))
 	if len(team.OwnerReferences) > 0 || len(events.Items) > 0 {
 		t.Errorf("the owners %v are left, and %d Events", team.OwnerReferences, len(events.Items))
+	}
+}
+
+func TestWhatTheOperatorDoesForTheNamespaceIsPartOfTheRun(t *testing.T) {
+	f := newFixture(t, subject{scenario: func(*play) {}, setup: func(mgr ctrl.Manager) error {
+		return ctrl.NewControllerManagedBy(mgr).For(&corev1.Namespace{}).Complete(reconcile.Func(func(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
+			if !strings.HasPrefix(request.Name, "testwhattheoperator") {
+				return ctrl.Result{}, nil
+			}
+			return ctrl.Result{}, client.IgnoreAlreadyExists(mgr.GetClient().Create(ctx, clusterRole("for-"+request.Name)))
+		}))
+	}})
+	kit.WantText(t, f.wantPass(), "4 of 4")
+	for _, namespace := range f.namespaces {
+		f.c.WantGone(clusterRole("for-" + namespace))
 	}
 }
 

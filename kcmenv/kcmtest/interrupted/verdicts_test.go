@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/base64"
+	"errors"
 	"fmt"
 	"strings"
 	"sync/atomic"
@@ -125,6 +126,17 @@ func TestAWriteThatChangesNothingGetsNoFault(t *testing.T) {
 	wantNone(t, told, "could not be placed")
 }
 
+func TestACrashedOperatorWritesNothingMore(t *testing.T) {
+	told := newFixture(t, subject{reconcile: func(p *pass) error {
+		if p.has(p.secret("first")) {
+			return nil
+		}
+		p.ctx = context.WithoutCancel(p.ctx)
+		return errors.Join(p.ensure(p.secret("first")), p.ensure(p.secret("second")))
+	}}).wantFailure("KCM_INTERRUPT=crash:step1:create:secrets:first\n")
+	wantNone(t, told, "lost-reply:step1:create:secrets:first")
+}
+
 func TestARepairThatWaitsForATimerGetsItsChance(t *testing.T) {
 	later := func(p *pass) error {
 		if inTurn(func() error { return addConfigMap(p) }, func() error { return p.setStatus("phase", "Running") }) != nil {
@@ -175,8 +187,8 @@ func TestASlowControllerOfAnotherManagerMeetsTheStaleCacheToo(t *testing.T) {
 		c := mgr.GetClient()
 		b := ctrl.NewControllerManagedBy(mgr).For(&corev1.ConfigMap{}).Watches(&corev1.Secret{}, handler.Funcs{})
 		return b.Complete(reconcile.Func(func(ctx context.Context, request ctrl.Request) (ctrl.Result, error) {
-			if request.Name != "db" || c.Get(ctx, request.NamespacedName, &corev1.ConfigMap{}) != nil {
-				return ctrl.Result{}, nil
+			if err := c.Get(ctx, request.NamespacedName, &corev1.ConfigMap{}); err != nil || request.Name != "db" {
+				return ctrl.Result{}, client.IgnoreNotFound(err)
 			}
 			time.Sleep(150 * time.Millisecond)
 			if c.Get(ctx, request.NamespacedName, &corev1.Secret{}) == nil {
