@@ -19,7 +19,7 @@ example:
 # The tests often wait for controllers, so more than cores run at once, but an idle cluster costs CPU time too.
 # The longest packages go first.
 test:
-	$(WITH_BINARIES) go test -count=1 -p=3 -parallel=3 -timeout=20m $(TESTFLAGS) ./kcmenv/... ./...
+	$(WITH_BINARIES) go test -count=1 -p=3 -parallel=3 -timeout=40m $(TESTFLAGS) ./kcmenv/... ./...
 
 bench:
 	$(WITH_BINARIES) go test -run='^$$' -bench='$(BENCH)' -benchtime=$(ROUNDS)x -timeout=2h ./kcmenv

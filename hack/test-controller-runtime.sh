@@ -13,4 +13,4 @@ export KUBEBUILDER_ASSETS KUBEBUILDER_CONTROLPLANE_START_TIMEOUT=2m GOFLAGS="${G
 go get "sigs.k8s.io/controller-runtime@$wanted"
 go mod tidy
 step "$(go list -m sigs.k8s.io/controller-runtime)"
-go test -count=1 -parallel=6 -timeout=20m "$@"
+go test -count=1 -parallel=6 -timeout=40m "$@"

@@ -155,7 +155,7 @@ func (r *run) result(ctx context.Context, steps int) (*result, error) {
 
 	r.operator.CatchUp()
 	belated := r.journal.belated()
-	objects, err := r.journal.objects(ctx, belated)
+	objects, err := r.journal.objects(ctx, r.masks, belated)
 	if err := errors.Join(err, r.noteSecrets(ctx, r.namespace)); err != nil {
 		return nil, err
 	}

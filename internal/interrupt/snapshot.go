@@ -94,7 +94,7 @@ func (j *journal) readAll(ctx context.Context, place kube.Object) ([]unstructure
 }
 
 // objects returns every object that the run has had, for comparison.
-func (j *journal) objects(ctx context.Context, except sets.Set[types.UID]) (all []outcome.Object, _ error) {
+func (j *journal) objects(ctx context.Context, masks outcome.Masks, except sets.Set[types.UID]) (all []outcome.Object, _ error) {
 	s, err := j.look(ctx)
 	if err != nil {
 		return nil, fmt.Errorf("read how the run has ended: %w", err)
@@ -110,7 +110,8 @@ func (j *journal) objects(ctx context.Context, except sets.Set[types.UID]) (all 
 			object.Fields = fieldsOf(content)
 		}
 		if content != nil && !object.Created {
-			object.Fields = outcome.Changes(fieldsOf(e.before), object.Fields)
+			// The masks come first, since a time that is set anew changes only if the second has.
+			object.Fields = outcome.Changes(masks.Fields(fieldsOf(e.before)), masks.Fields(object.Fields))
 		}
 		all = append(all, object)
 	}

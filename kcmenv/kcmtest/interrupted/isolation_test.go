@@ -148,9 +148,7 @@ func TestWhatTheOperatorDoesForTheNamespaceIsPartOfTheRun(t *testing.T) {
 func TestNodesAndVolumesArePutBack(t *testing.T) {
 	f := newFixture(t, subject{
 		nodes: true,
-		reconcile: func(p *pass) error {
-			return errors.Join(p.ensure(kit.StatefulSet(p.ns, "db", 1)), client.IgnoreAlreadyExists(p.Create(p.ctx, kit.StatefulSet("default", "elsewhere", 1))))
-		},
+		reconcile: func(p *pass) error { return p.ensure(kit.StatefulSet(p.ns, "db", 1)) },
 		scenario: func(p *play) {
 			retained := kit.Claim(p.ns, "retained")
 			retained.Spec.StorageClassName = ptr.To("retaining")
@@ -175,6 +173,29 @@ func TestNodesAndVolumesArePutBack(t *testing.T) {
 	if len(volumes.Items) > 0 {
 		t.Errorf("%d volumes are left", len(volumes.Items))
 	}
+}
+
+func TestTheClaimsOfAStatefulSetInAnOlderNamespaceAreRemoved(t *testing.T) {
+	f := newFixture(t, subject{nodes: true, reconcile: func(p *pass) error {
+		return client.IgnoreAlreadyExists(p.Create(p.ctx, kit.StatefulSet("default", "elsewhere", 1)))
+	}})
+	f.wantPass()
+	f.c.WantGone(kit.Claim("default", "data-elsewhere-0"), kit.Pod("default", "elsewhere-0"))
+}
+
+func TestATimeThatIsSetAnewInAnOlderObjectIsNoChange(t *testing.T) {
+	f := newFixture(t, subject{reconcile: addConfigMap})
+	older, began := kit.ConfigMap(kcmtest.Namespace(t, f.env), "older"), time.Now()
+	older.Data = map[string]string{"at": began.Format(time.RFC3339)}
+	f.c.Add(older)
+	f.scenario = func(p *play) {
+		// Only the third run comes in another second.
+		if p.n == 3 {
+			p.Merge(older, fmt.Sprintf(`{"data":{"at":%q}}`, began.Add(time.Second).Format(time.RFC3339)))
+		}
+		p.create("")
+	}
+	f.wantPass()
 }
 
 func TestAFinalizerGetsToCleanUpBetweenRuns(t *testing.T) {

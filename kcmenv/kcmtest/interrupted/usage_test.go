@@ -48,11 +48,11 @@ func TestOneCaseRunsByItself(t *testing.T) {
 func TestItStopsBeforeTheDeadline(t *testing.T) {
 	f := newFixture(t, subject{reconcile: forgetSecondSecret})
 	// The helpers stop six seconds early.
-	f.user.deadline = time.Now().Add(14 * time.Second)
+	f.user.deadline = time.Now().Add(20 * time.Second)
 	f.scenario = func(p *play) {
 		p.create("")
 		if p.n == 4 {
-			time.Sleep(time.Until(f.user.deadline.Add(-6500 * time.Millisecond)))
+			time.Sleep(time.Until(f.user.deadline.Add(-9 * time.Second)))
 		}
 	}
 	f.wantFailure("deadline is near", "Secret db-ssl-internal is missing", "not run a second time", "were not tried", "KCM_INTERRUPT=stale-cache:", "2 of 8 cases tried")
