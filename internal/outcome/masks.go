@@ -10,8 +10,10 @@ import (
 )
 
 var (
-	uidPattern  = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
-	timePattern = regexp.MustCompile(`\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?`)
+	uidPattern = regexp.MustCompile(`[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}`)
+	// addressPattern matches those of simulated pods and nodes. A node's is not in its status.
+	addressPattern = regexp.MustCompile(`\b(198\.1[89]\.\d+\.\d+|2001:2::[0-9a-f]+:[0-9a-f]+)\b`)
+	timePattern    = regexp.MustCompile(`\d{4}-\d\d-\d\d[T ]\d\d:\d\d:\d\d(\.\d+)?`)
 )
 
 // Masks hide what is known to differ from run to run. That cannot all be learned, because two runs
@@ -43,10 +45,11 @@ func NewMasks(namespace string, now time.Time, nodes []corev1.Node) Masks {
 // IsOwn reports whether a namespace is the one that the scenario was given.
 func (m Masks) IsOwn(namespace string) bool { return namespace == m.namespace }
 
-// Apply returns a text with a word in capitals in place of the namespace, and of each UID, recent time and node.
+// Apply returns a text with a word in capitals in place of the namespace, and of each UID, simulated address, recent time and node.
 func (m Masks) Apply(text string) string {
 	text = strings.ReplaceAll(text, m.namespace, "NAMESPACE")
 	text = uidPattern.ReplaceAllString(text, "UID")
+	text = addressPattern.ReplaceAllString(text, "ADDRESS")
 	text = timePattern.ReplaceAllStringFunc(text, m.maskIfRecent)
 	if m.nodes != nil {
 		text = m.nodes.ReplaceAllString(text, "NODE")

@@ -47,6 +47,7 @@ func TestValuesAreCompared(t *testing.T) {
 		"a chosen time":     {`{"a":"2030-01-01 00:00:00"}`, `{"a":"2030-01-01 00:00:00"}`, `{}`, `Cart c: a is not set; undisturbed, it is "2030-01-01 00:00:00"`},
 		"another such time": {`{"a":"2030-01-01 00:00:00"}`, `{"a":"2030-01-01 00:00:00"}`, `{"a":"2031-01-01 00:00:00"}`, `Cart c: a is "2031-01-01 00:00:00"; undisturbed, it is "2030-01-01 00:00:00"`},
 		"the same node":     {`{"a":"on node-1"}`, `{"a":"on node-1"}`, `{"a":"on node-12"}`, ""},
+		"the same host":     {`{"a":["198.19.0.1","2001:2::c613:1"]}`, `{"a":["198.19.0.1","2001:2::c613:1"]}`, `{"a":["198.19.0.2","2001:2::c613:2"]}`, ""},
 		"a cleared status":  {`{"status":{}}`, `{"status":{}}`, `{"status":{"error":"","list":[],"none":null}}`, ""},
 		"an empty label":    {`{}`, `{}`, `{"labels":{"a/b":""}}`, `Cart c: labels["a/b"] is ""; undisturbed, it is not set`},
 		"an item twice":     {`{"a":["x"]}`, `{"a":["x"]}`, `{"a":["x","x"]}`, `Cart c: a[] also has "x"`},
