@@ -147,7 +147,7 @@ func TestWhatTheOperatorDoesForTheNamespaceIsPartOfTheRun(t *testing.T) {
 
 func TestNodesAndVolumesArePutBack(t *testing.T) {
 	f := newFixture(t, subject{
-		nodes: true,
+		nodes:     true,
 		reconcile: func(p *pass) error { return p.ensure(kit.StatefulSet(p.ns, "db", 1)) },
 		scenario: func(p *play) {
 			retained := kit.Claim(p.ns, "retained")
