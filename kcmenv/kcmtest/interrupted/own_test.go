@@ -215,6 +215,11 @@ func reportReplicas(p *pass, fixed bool) error {
 		return err
 	}
 	patch := fmt.Appendf(nil, `{"status":{"ready":%d}}`, web.Status.ReadyReplicas)
+	// Without this, any later event of the Deployment's would repair the status by chance.
+	if !fixed && p.memory[string(patch)] {
+		return nil
+	}
+	p.memory[string(patch)] = true
 	if err := p.Status().Patch(p.ctx, p.widget, client.RawPatch(client.Merge.Type(), patch)); fixed {
 		return err
 	}
