@@ -154,10 +154,9 @@ func (r *run) removeEach(ctx context.Context, objects []kube.Object) error {
 // remove takes the next step in removing an object.
 func (r *run) remove(ctx context.Context, o kube.Object) error {
 	if !o.Terminating() || o.InGracePeriod() {
-		return r.client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
+		return r.client.DeleteNow(ctx, o)
 	}
-	// Without its own finalizer, a CRD would leave its objects in etcd.
-	needed := slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool { return name != apiextensionsv1.CustomResourceCleanupFinalizer })
+	needed := o.NeededFinalizers()
 	if len(needed) == len(o.Finalizers) {
 		return nil
 	}

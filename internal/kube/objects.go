@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 	corev1 "k8s.io/api/core/v1"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
@@ -69,6 +70,14 @@ func IsCollectorFinalizer(finalizer string) bool {
 	return finalizer == metav1.FinalizerDeleteDependents || finalizer == metav1.FinalizerOrphanDependents
 }
 
+// NeededFinalizers returns those that must stay even if the object is removed by force. Without its
+// clean-up finalizer, a CRD's objects would stay in etcd, and reappear under a new CRD of the same name.
+func (o Object) NeededFinalizers() []string {
+	return slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool {
+		return !o.Kind.Is(CRDResource) || name != apiextensionsv1.CustomResourceCleanupFinalizer
+	})
+}
+
 func (c *Client) resource(kind Kind, namespace string) metadata.ResourceInterface {
 	if !kind.Namespaced {
 		namespace = ""
@@ -103,6 +112,11 @@ func (c *Client) Delete(ctx context.Context, o Object, options metav1.DeleteOpti
 	}
 	_, err := c.delete(ctx, o, options, nil)
 	return err
+}
+
+// DeleteNow is like Delete, with no grace period and no wait for dependents.
+func (c *Client) DeleteNow(ctx context.Context, o Object) error {
+	return c.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 }
 
 // DeleteFirst is like Delete, but also reports whether this call was the one that deleted the

@@ -22,28 +22,19 @@ func (r *reset) remove(ctx context.Context, o kube.Object) error {
 		r.noteWrite(o)
 	}
 	if !o.Terminating() || o.InGracePeriod() {
-		return r.deleteNow(ctx, o)
+		return r.Client.DeleteNow(ctx, o)
 	}
-	// Keep a CRD's clean-up finalizer. Without it, the CRD's objects would stay in etcd,
-	// and reappear under a new CRD of the same name.
-	isCRD := o.Kind.Is(kube.CRDResource)
-	needed := slices.DeleteFunc(slices.Clone(o.Finalizers), func(name string) bool {
-		return !isCRD || name != apiextensionsv1.CustomResourceCleanupFinalizer
-	})
+	needed := o.NeededFinalizers()
 	switch {
 	case len(needed) < len(o.Finalizers):
 		return r.setFinalizers(ctx, o, needed)
-	case isCRD:
+	case o.Kind.Is(kube.CRDResource):
 		return r.loosen(ctx, o.Name)
 	case o.Kind.Is("namespaces"):
 		return r.finishNamespace(ctx, o)
 	default:
 		return nil
 	}
-}
-
-func (r *reset) deleteNow(ctx context.Context, o kube.Object) error {
-	return r.Client.Delete(ctx, o, metav1.DeleteOptions{GracePeriodSeconds: ptr.To[int64](0), PropagationPolicy: ptr.To(metav1.DeletePropagationBackground)})
 }
 
 func (r *reset) setFinalizers(ctx context.Context, o kube.Object, finalizers []string) error {

@@ -108,7 +108,7 @@ func (r *reset) restore(ctx context.Context, o kube.Object) error {
 	// Some fields cannot be changed back, so the object has to go and come back.
 	immutable := apierrors.IsInvalid(err) && !kube.RefusedByAdmission(err) || errors.Is(err, errIgnored)
 	if immutable && !o.Kind.Is("namespaces") {
-		return r.deleteNow(ctx, o)
+		return r.Client.DeleteNow(ctx, o)
 	}
 	if err != nil {
 		return err
