@@ -39,6 +39,11 @@ type T interface {
 	Logf(format string, args ...any)
 }
 
+type skipper interface {
+	Skipped() bool
+	SkipNow()
+}
+
 // A Job is one call of kcmtest.Interrupt.
 type Job struct {
 	Cluster  Cluster
@@ -62,6 +67,10 @@ func (j Job) Run(ctx context.Context) error {
 	}
 	stopped := s.explore(ctx)
 	restarted := j.leave(ctx)
+	// A scenario that skips has ended only its own goroutine. After the first run, that is a finding like any other end.
+	if t, can := j.T.(skipper); can && t.Skipped() && errors.Is(stopped, errUndisturbed) && len(s.undisturbed) == 1 && restarted == nil {
+		t.SkipNow()
+	}
 	return s.conclude(cmp.Or(stopped, restarted))
 }
 

@@ -26,7 +26,10 @@ const (
 	progressPause = 5 * time.Second
 )
 
-var errDeadline = errors.New("the test's deadline is near; give go test a longer -timeout, or split the scenario")
+var (
+	errDeadline    = errors.New("the test's deadline is near; give go test a longer -timeout, or split the scenario")
+	errUndisturbed = errors.New("the scenario must pass undisturbed before any fault is tried")
+)
 
 // A search is the state of one Job.
 type search struct {
@@ -82,7 +85,7 @@ func (s *search) establishNorm(ctx context.Context) error {
 		last := s.undisturbed[len(s.undisturbed)-1]
 		s.slowest = max(s.slowest, last.slowest)
 		if last.trouble != nil {
-			return errors.New("the scenario must pass undisturbed before any fault is tried")
+			return errUndisturbed
 		}
 		if len(s.norm().Typical) > 1 {
 			return nil

@@ -8,11 +8,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
-type skipper interface {
-	Skipped() bool
-	SkipNow()
-}
-
 // Interrupt runs scenario undisturbed, and then once for each fault at each write that the
 // operator made, each time in a new namespace. The test fails if any run ends differently.
 // ignore names what may differ, such as "Database.status.lastError" or "Secret".
@@ -48,10 +43,6 @@ func Interrupt(t T, env *kcmenv.Environment, scenario func(namespace string), ig
 	}.Run(ctx)
 	if err == nil {
 		return
-	}
-	// A scenario that skips has ended only its own goroutine.
-	if s, can := t.(skipper); can && s.Skipped() {
-		s.SkipNow()
 	}
 	// Ginkgo shows only the first failure of a spec, which may have been one of the scenario's.
 	if test.Alone {

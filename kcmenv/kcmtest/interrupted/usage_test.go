@@ -96,6 +96,24 @@ func TestAScenarioMaySkip(t *testing.T) {
 	}
 }
 
+func TestALaterSkipHidesNoFinding(t *testing.T) {
+	f := newFixture(t, subject{reconcile: forgetSecondSecret})
+	user, ended := &skipper{usersTest: f.user}, make(chan struct{})
+	go func() {
+		defer close(ended)
+		kcmtest.Interrupt(user, f.env, func(namespace string) {
+			f.c.Add(widget(namespace))
+			kcmtest.Settle(user, f.env)
+			if !f.c.Exists(&corev1.Secret{ObjectMeta: kit.Meta(namespace, "db-ssl-internal")}) {
+				user.SkipNow()
+			}
+		})
+	}()
+	<-ended
+	failed, told := user.take()
+	kit.WantText(t, fmt.Sprint(failed, told), "true", "Secret db-ssl-internal is missing")
+}
+
 func TestMistakesAreNamed(t *testing.T) {
 	t.Run("no manager", func(t *testing.T) {
 		f := &fixture{t: t, user: &usersTest{T: t}, env: use(t, false)}
