@@ -63,7 +63,7 @@ var (
 // Tests take these in turn, and may do to them whatever Reset undoes.
 var (
 	spare      = &shared{env: &kcmenv.Environment{CRDs: testCRDs(), ControllerManager: kcmenv.ControllerManager{Err: &sparesManagerLog}}}
-	spareNodes = &shared{env: &kcmenv.Environment{Nodes: 4, FinishPodDeletion: true, ControllerManager: controllers("+taint-eviction")}}
+	spareNodes = &shared{env: &kcmenv.Environment{Nodes: 4, FinishPodDeletion: true}}
 	unswept    = &shared{env: sweepOnly()}
 	resettable = &shared{env: withEnforcedOwners(&kcmenv.Environment{
 		CRDs: testCRDs(), ControllerManager: controllers("+accounts", "+workloads"),

@@ -31,7 +31,7 @@ func wantFreshNodes(t *testing.T, c kit.Client, count int) {
 		t.Fatalf("got %d nodes, want %d", len(list.Items), count)
 	}
 	for i, n := range list.Items {
-		labels := fmt.Sprintf("map[kubernetes.io/arch:amd64 kubernetes.io/hostname:node-%d kubernetes.io/os:linux topology.kubernetes.io/region:region-1 topology.kubernetes.io/zone:zone-%d]", i+1, i%3+1)
+		labels := fmt.Sprintf("map[beta.kubernetes.io/arch:amd64 beta.kubernetes.io/os:linux kubernetes.io/arch:amd64 kubernetes.io/hostname:node-%d kubernetes.io/os:linux topology.kubernetes.io/region:region-1 topology.kubernetes.io/zone:zone-%d]", i+1, i%3+1)
 		ready := n.Status.Conditions[len(n.Status.Conditions)-1]
 		if fmt.Sprint(n.Labels) != labels || len(n.Spec.Taints) > 0 || n.Spec.Unschedulable || n.DeletionTimestamp != nil ||
 			ready.Type != corev1.NodeReady || ready.Status != corev1.ConditionTrue || len(n.Status.Allocatable) != 4 {

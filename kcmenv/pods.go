@@ -10,6 +10,8 @@ import (
 
 // A PodState says how a pod on a simulated node behaves. It is also the value of the
 // annotation "kcmenv/pod-state", which may be set on a pod or on its namespace.
+//
+// A state is for a pod's main containers, unless [PodState.ForImage] or [PodState.ForContainer] limits it.
 type PodState string
 
 // These are the pod states, apart from those that [PodExited] returns.
@@ -24,6 +26,8 @@ const (
 	PodCrashing PodState = "CrashLoopBackOff"
 	// PodNoImage means that the containers' images cannot be pulled.
 	PodNoImage PodState = "ImagePullBackOff"
+	// PodOOMKilled ends the containers once, for lack of memory. The restart policy decides the rest.
+	PodOOMKilled PodState = "OOMKilled"
 	// PodManual leaves the pod to the test, which must write its status and confirm its deletion.
 	PodManual PodState = "Manual"
 )
@@ -33,16 +37,38 @@ const (
 // the containers and keeps running.
 func PodExited(code int32) PodState { return PodState(kubelet.Exited(code)) }
 
+// ForImage limits the state to containers with that image, which may be init containers or sidecars.
+//
+// A limited state replaces only one with the same limit, and overrules one with none. If two
+// limits cover a container, the later counts. [PodReady] with no limit clears them all.
+func (s PodState) ForImage(image string) PodState {
+	return s + PodState(kubelet.Option(kubelet.ImageKey, image))
+}
+
+// ForContainer limits the state to the container of that name, which may be an init container
+// or a sidecar. Limits work as for [PodState.ForImage].
+func (s PodState) ForContainer(name string) PodState {
+	return s + PodState(kubelet.Option(kubelet.ContainerKey, name))
+}
+
+// WithMessage sets the containers' termination or waiting message, which may be any text.
+func (s PodState) WithMessage(text string) PodState {
+	return s + PodState(kubelet.Option(kubelet.MessageKey, text))
+}
+
 // SetPodState sets the state of pods on simulated nodes, and returns once their status has
 // been written. obj is a pod, a workload or a namespace.
+//
+// For a pod, it goes by the name. It waits for the pod if that does not exist yet, and for its
+// replacement if it is terminating. A pod that appears meanwhile starts in the state.
 //
 // For a workload, such as a Deployment or a Job, it sets the state of the live pods, and waits for
 // one if there is none yet. Pods that the workload creates later are not affected. For a namespace,
 // the state applies to every pod there, now or later, that has no state of its own.
 //
 // It is an error to ask for a state that a pod can no longer reach, such as PodPending
-// after the pod has started. If obj is a namespace, such pods are skipped instead. So
-// PodNoImage on a namespace stalls the next rollout, and leaves the old pods running.
+// after the pod has started. If obj is a namespace, such pods are skipped instead. To test a
+// bad rollout, set PodNoImage.ForImage on the namespace.
 //
 // If ctx has no deadline, the wait is limited to 30 seconds. After a time-out, the error
 // gives the causes, as for [Environment.WaitForReady].
@@ -70,9 +96,11 @@ func (e *Environment) SetNodeReady(ctx context.Context, name string, ready bool)
 //
 // A pod must be Ready or have succeeded, a workload must be fully rolled out, and a Job
 // must be complete. A PersistentVolumeClaim must be bound. A Service needs a ready endpoint
-// if it has a selector, and an address if it is a load balancer. Any other kind needs a
-// true Ready or Available condition for its current generation. If a Job or pod has failed,
-// WaitForReady returns an error at once.
+// for each port if it has a selector, and an address if it is a load balancer. A CRD must be
+// established, and a built-in kind with nothing to wait for need only exist. A custom kind needs
+// a true Ready condition for its current generation, or a true Available if it has no Ready.
+// If a Job or pod has failed, or a Deployment has exceeded its progress deadline, WaitForReady
+// returns an error without waiting any longer.
 //
 // If ctx has no deadline, the wait is limited to 30 seconds. When ctx ends, WaitForReady
 // takes up to five more seconds to find out why the objects are not ready. It returns the

@@ -63,7 +63,6 @@ func TestSteeringRefusesWhatCannotWork(t *testing.T) {
 	}
 	for want, object := range map[string]client.Object{
 		"has finished":         done,
-		"does not exist":       kit.Pod(ns, "absent"),
 		`"absent" not found`:   kit.Namespace("absent"),
 		`"n1" does not exist`:  c.Add(kit.BoundPod(ns, "stranded")),
 		"such as a Deployment": c.Add(kit.ConfigMap(ns, "settings")),

@@ -25,7 +25,7 @@ import (
 // protocol is the version of this protocol. Raise it whenever a guest and a host from different
 // releases would misunderstand each other, whether through a change to the calls below or to the
 // audit policy. The describe call carries the version, so it must never change.
-const protocol = 4
+const protocol = 5
 
 // A Description is what a host tells each guest about its cluster.
 type Description struct {

@@ -3,7 +3,6 @@ package cluster
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"net/http"
 	"time"
@@ -23,8 +22,6 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/interrupt"
 	"github.com/kcmenv/envtest-kcm/internal/kcm"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/kubelet"
-	"github.com/kcmenv/envtest-kcm/internal/nodes"
 	"github.com/kcmenv/envtest-kcm/internal/operator"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 	"github.com/kcmenv/envtest-kcm/internal/rbac"
@@ -74,46 +71,6 @@ func (c *Cluster) waited(err error) error {
 	c.reports.Record.CatchUp()
 	c.reports.NoteWait(err)
 	return err
-}
-
-// SetPodState sets the state of a pod, of a workload's live pods, or of a namespace's pods.
-func (c *Cluster) SetPodState(ctx context.Context, object client.Object, text string) error {
-	began := time.Now()
-	state, err := kubelet.ParseState(text)
-	if err != nil {
-		return fmt.Errorf("set the state of pods: %w", err)
-	}
-	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
-	defer cancel()
-	targets, err := c.reports.Name(ctx, c.scheme, object)
-	if err != nil {
-		return fmt.Errorf("set the state of pods: %w", err)
-	}
-	interrupt.Touch(ctx, c.Operator(), targets[0])
-	err = c.Steer(ctx, nodes.Wish{Target: targets[0], PodState: state})
-	if late := (nodes.LateError{}); errors.As(err, &late) {
-		return c.reports.Late(ctx, fmt.Sprintf("%s has not reached the state %s", targets[0], state), began, late.Objects)
-	}
-	if err != nil {
-		return fmt.Errorf("set %s to %s: %w", targets[0], state, printable.Error(err))
-	}
-	return nil
-}
-
-// SetNodeReady takes a simulated node down, or brings it back.
-func (c *Cluster) SetNodeReady(ctx context.Context, name string, ready bool) error {
-	ctx, cancel := kube.WithDefaultTimeout(ctx, kube.DefaultTimeout)
-	defer cancel()
-	wish := nodes.NodeWish(name, ready)
-	interrupt.Touch(ctx, c.Operator(), wish.Target)
-	err := c.Steer(ctx, wish)
-	if errors.As(err, &nodes.LateError{}) {
-		err = fmt.Errorf("%w: %w", err, ctx.Err())
-	}
-	if err != nil {
-		return fmt.Errorf("set the state of node %q: %w", name, printable.Error(err))
-	}
-	return nil
 }
 
 // Why explains the state of one object. kind may have any form that kubectl accepts.

@@ -28,6 +28,7 @@ const (
 	NodeLifecycle          = "node-lifecycle-controller"
 	EndpointSlice          = "endpointslice-controller"
 	ResourceQuota          = "resourcequota-controller"
+	TaintEviction          = "taint-eviction-controller"
 
 	storageMigrator = "storage-version-migrator-controller"
 	suffix          = "-controller"
@@ -82,7 +83,7 @@ var aliases = map[string][]string{
 	"statefulset-controller":                      nil,
 	storageMigrator:                               {"svm"},
 	"storageversion-garbage-collector-controller": {"storage-version-gc"},
-	"taint-eviction-controller":                   nil,
+	TaintEviction:                                 nil,
 	"token-cleaner-controller":                    {"tokencleaner"},
 	"ttl-after-finished-controller":               nil,
 	"ttl-controller":                              nil,
@@ -124,7 +125,7 @@ func (c Catalog) Presets() []Preset {
 	}}
 	if c.nodes {
 		endpoints := []string{"endpoints-controller", EndpointSlice, "endpointslice-mirroring-controller"}
-		basic.Controllers = slices.Concat(basic.Controllers, workloads.Controllers, storage.Controllers, endpoints)
+		basic.Controllers = slices.Concat(basic.Controllers, accounts.Controllers, workloads.Controllers, storage.Controllers, endpoints, []string{TaintEviction})
 	}
 	return []Preset{basic, accounts, storage, workloads}
 }

@@ -16,6 +16,7 @@ const (
 	FreeNamespace  = "call SetPodState on the namespace with PodReady"
 	ExitPods       = "call SetPodState with PodExited(0)"
 	BringBackNode  = "bring it back with SetNodeReady"
+	EvictNow       = "kcmtest.LoseNode evicts it at once"
 	ResumeGC       = "call ResumeGC"
 	RaiseTimeout   = "raise ControlPlaneStartTimeout or KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine"
 	DropVersions   = "leave the kind's other versions out of the Environment's Scheme"
@@ -37,6 +38,7 @@ var shellWording = strings.NewReplacer(
 	FreeNamespace, "annotate the namespace with kcmenv/pod-state=Ready",
 	ExitPods, "annotate them with kcmenv/pod-state=Exited:0",
 	BringBackNode, "annotate that Node with kcmenv/node-state=Ready",
+	EvictNow, "delete it to have that happen now",
 	ResumeGC, "it resumes when the test that paused it ends",
 	RaiseTimeout, "raise KUBEBUILDER_CONTROLPLANE_START_TIMEOUT on a slow machine",
 	DropVersions, "have the suite install the CRD without it",

@@ -21,7 +21,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
-	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/volumes"
 )
 
 // cause returns why s is not ready: its verdict, and what the rest of the
@@ -32,7 +32,7 @@ func (d *diagnosis) cause(ctx context.Context, s subject, v verdict) string {
 	case s.Terminating():
 	case s.IsPod():
 		return v.lack + d.podCause(ctx, s)
-	case v.final:
+	case v.final && !v.curable:
 	case v.untended:
 		detail = cmp.Or(d.Operator.LastReconcile(s.Object), neverReconciled)
 	case s.Kind.IsWorkload():
@@ -100,11 +100,17 @@ func (d *diagnosis) workloadCause(ctx context.Context, s subject) string {
 }
 
 func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
-	if idle := d.idleController("storage", controllers.VolumeBinder); idle != "" {
+	idle := d.idleController("storage", controllers.VolumeBinder)
+	// A binder that is about to run is to blame only if nothing else is.
+	if idle != "" && !d.Status(controllers.VolumeBinder).Runs() {
 		return idle
 	}
+	return cmp.Or(d.provisionerCause(ctx, s), idle)
+}
+
+func (d *diagnosis) provisionerCause(ctx context.Context, s subject) string {
 	claim := decode[corev1.PersistentVolumeClaim](s)
-	name := ptr.Deref(claim.Spec.StorageClassName, "")
+	name := volumes.ClassOf(claim)
 	class, err := d.Client.StorageV1().StorageClasses().Get(ctx, name, metav1.GetOptions{})
 	switch {
 	case claim.Spec.VolumeName != "" && claim.Status.Phase != corev1.ClaimBound:
@@ -114,18 +120,34 @@ func (d *diagnosis) claimCause(ctx context.Context, s subject) string {
 	case name == "":
 		return "it has no StorageClass, and no volume matches it"
 	case apierrors.IsNotFound(err):
-		return fmt.Sprintf("its StorageClass %q does not exist", name) + d.ifOurs("; create it with the provisioner "+kubelet.Provisioner)
+		return fmt.Sprintf("its StorageClass %q does not exist", name) + d.ifOurs("; create it with the provisioner "+volumes.Provisioner)
 	case err != nil:
 		return d.lastWarning(ctx, s)
-	case !d.Foreign && class.Provisioner != kubelet.Provisioner:
-		return fmt.Sprintf("its StorageClass %q has the provisioner %s, and only %s is simulated", name, class.Provisioner, kubelet.Provisioner)
+	case !d.Foreign && class.Provisioner != volumes.Provisioner:
+		return fmt.Sprintf("its StorageClass %q has the provisioner %s, and only %s is simulated", name, class.Provisioner, volumes.Provisioner)
 	case !d.Foreign && !d.Nodes:
 		return "nothing provisions volumes; " + cure.AddNodes
-	case ptr.Deref(class.VolumeBindingMode, "") == storagev1.VolumeBindingWaitForFirstConsumer && claim.Annotations["volume.kubernetes.io/selected-node"] == "":
+	case ptr.Deref(class.VolumeBindingMode, "") == storagev1.VolumeBindingWaitForFirstConsumer && claim.Annotations[volumes.NodeAnnotation] == "":
 		return fmt.Sprintf("its StorageClass %q binds only once a pod that uses the claim is scheduled", name)
 	default:
-		return d.lastWarning(ctx, s)
+		return cmp.Or(d.heldVolumeCause(ctx, claim), s.condition(metav1.ConditionTrue, string(corev1.PersistentVolumeClaimFileSystemResizePending)), d.lastWarning(ctx, s))
 	}
+}
+
+// heldVolumeCause returns how the test itself keeps a claim from being ready, or "".
+func (d *diagnosis) heldVolumeCause(ctx context.Context, claim *corev1.PersistentVolumeClaim) string {
+	// A state that cannot be read has a Warning Event of its own.
+	state, _ := volumes.ParseState(claim.Annotations[volumes.StateAnnotation])
+	whose := "its"
+	if state == "" {
+		state, _ = volumes.ParseState(d.namespaceAnnotation(ctx, claim.Namespace, volumes.StateAnnotation))
+		whose = "its namespace's"
+	}
+	holds := state.StopsProvisioning() && claim.Spec.VolumeName == "" || state.StopsGrowth() && volumes.Growing(claim)
+	if !d.Nodes || !holds {
+		return ""
+	}
+	return fmt.Sprintf("held in the state %s by %s annotation %s; set that to %s", state, whose, volumes.StateAnnotation, volumes.Ready)
 }
 
 func (d *diagnosis) ifOurs(text string) string {
@@ -147,10 +169,10 @@ func (d *diagnosis) serviceCause(ctx context.Context, s subject) string {
 		return d.lastWarning(ctx, s)
 	case d.Status(controllers.EndpointSlice).State == controllers.Off && !d.Nodes:
 		return "the EndpointSlice controller is off; " + cure.AddNodes
-	case !d.Status(controllers.EndpointSlice).Works():
-		return controllers.EndpointSlice + " " + d.Status(controllers.EndpointSlice).String()
 	case len(d.selectedPods(ctx, service)) == 0:
 		return fmt.Sprintf("no pod matches its selector %s", labels.Set(service.Spec.Selector))
+	case !d.Status(controllers.EndpointSlice).Works():
+		return controllers.EndpointSlice + " " + d.Status(controllers.EndpointSlice).String()
 	default:
 		return ""
 	}

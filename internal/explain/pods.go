@@ -12,6 +12,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -27,7 +28,7 @@ func (d *diagnosis) podCause(ctx context.Context, s subject) string {
 		cause = cmp.Or(s.condition(metav1.ConditionFalse, "PodScheduled"), d.schedulerCause(pod))
 	default:
 		if cause = cmp.Or(d.heldCause(ctx, pod), containerCause(pod)); cause == "" && pod.Status.Phase == corev1.PodPending {
-			cause = cmp.Or(d.volumeCause(ctx, pod), d.lastWarning(ctx, s))
+			cause = cmp.Or(d.sandboxCause(ctx, pod), d.lastWarning(ctx, s))
 		}
 	}
 	if cause = cmp.Or(cause, s.condition(metav1.ConditionFalse, "Ready")); cause != "" {
@@ -62,51 +63,84 @@ func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 	}
 	var node *corev1.Node
 	if s, found := d.all(ctx, kube.Core("Node", false), "")[pod.Spec.NodeName]; found {
-		node = &corev1.Node{ObjectMeta: s.ObjectMeta}
+		node = decode[corev1.Node](s)
 	}
 	if err := kubelet.Idle(pod.Spec.NodeName, node); err != nil {
-		return err.Error()
+		return withDetail(err.Error(), d.evictionCause(pod, node))
 	}
-	wish := kubelet.WishFor(pod, d.all(ctx, kube.NamespaceKind(), "")[pod.Namespace].Annotations)
-	// Unready and Crashing apply only to a running pod, so they cannot be why a
-	// pod has not started.
-	started := pod.Status.Phase == corev1.PodRunning
-	if _, exits := wish.State.ExitCode(); exits || wish.State == kubelet.Ready || !started && (wish.State == kubelet.Unready || wish.State == kubelet.Crashing) {
+	// A state that cannot be read has a Warning Event of its own.
+	var wish kubelet.Wish
+	wish.Own, _ = kubelet.ParseRules(pod.Annotations[kubelet.StateAnnotation])
+	wish.OfNamespace, _ = kubelet.ParseRules(d.namespaceAnnotation(ctx, pod.Namespace, kubelet.StateAnnotation))
+	order, holds := wish.Holding(pod)
+	held := "held in the state " + order.String()
+	switch {
+	case !holds:
 		return ""
-	}
-	held := "held in the state " + string(wish.State)
-	if wish.Inherited {
+	case order.Inherited:
 		return fmt.Sprintf("%s by its namespace's annotation %s; %s", held, kubelet.StateAnnotation, cure.FreeNamespace)
-	} else if wish.Own {
-		held += " by its annotation " + kubelet.StateAnnotation
+	case order.Own:
+		return fmt.Sprintf("%s by its annotation %s; %s", held, kubelet.StateAnnotation, cure.FreePod)
+	default:
+		return held + "; " + cure.FreePod
 	}
-	return held + "; " + cure.FreePod
 }
 
-// containerCause describes the first container that has failed or is waiting with a message. It
-// skips a container that is only waiting for those before it.
+func (d *diagnosis) namespaceAnnotation(ctx context.Context, namespace, name string) string {
+	return d.all(ctx, kube.NamespaceKind(), "")[namespace].Annotations[name]
+}
+
+// evictionCause says why a pod has not been evicted from a node that is down, or returns "".
+func (d *diagnosis) evictionCause(pod *corev1.Pod, node *corev1.Node) string {
+	if !kubelet.Simulated(node) || pod.DeletionTimestamp != nil {
+		return ""
+	}
+	switch eviction, status := kubelet.EvictionOf(pod, node), d.Status(controllers.TaintEviction); {
+	case eviction == nil:
+		return "it tolerates that for ever, so it is not evicted"
+	case !status.Runs():
+		return "it is not evicted, because " + controllers.TaintEviction + " " + status.String()
+	case eviction.Seconds == kubelet.DefaultToleration:
+		return fmt.Sprintf("it is evicted only after its default toleration of %d s, and %s", eviction.Seconds, cure.EvictNow)
+	default:
+		return fmt.Sprintf("it is evicted only after its toleration of %d s", eviction.Seconds)
+	}
+}
+
+// containerCause describes the first container that has failed, is waiting with a message or has a
+// probe that cannot work. It skips a container that is only waiting for those before it.
 func containerCause(pod *corev1.Pod) string {
 	for _, status := range slices.Concat(pod.Status.InitContainerStatuses, pod.Status.ContainerStatuses) {
 		if waiting := status.State.Waiting; waiting != nil && waiting.Message != "" {
 			return fmt.Sprintf("container %q waits with %s: %s", status.Name, waiting.Reason, waiting.Message)
-		} else if ended := status.State.Terminated; ended != nil && ended.ExitCode != 0 {
-			return fmt.Sprintf("container %q exited with code %d", status.Name, ended.ExitCode)
+		}
+		if ended := status.State.Terminated; ended != nil && ended.ExitCode != 0 {
+			return strings.TrimSuffix(fmt.Sprintf("container %q exited with code %d (%s): %s", status.Name, ended.ExitCode, cmp.Or(ended.Reason, "Error"), ended.Message), ": ")
+		}
+	}
+	for _, spec := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+		if broken := kubelet.BrokenProbe(spec); broken != "" && kubelet.HasSandbox(pod.Status) {
+			return broken
 		}
 	}
 	return ""
 }
 
-// volumeCause returns which of a pod's volumes cannot be mounted. It reads the objects behind them
-// itself, because the pod's status does not say, and its Events may be out of date.
-func (d *diagnosis) volumeCause(ctx context.Context, pod *corev1.Pod) string {
+// sandboxCause returns what holds the whole pod back, such as a volume that cannot be mounted. It reads the
+// objects behind that itself, because the pod's status does not say, and its Events may be out of date.
+func (d *diagnosis) sandboxCause(ctx context.Context, pod *corev1.Pod) string {
 	if !d.Nodes {
 		return ""
 	}
 	found, err := d.Client.Referenced(ctx, pod)
-	if missing := kubelet.FindMissing(pod, found).Volumes; err == nil && len(missing) > 0 {
-		return "FailedMount: " + strings.Join(missing, "; ")
+	if err != nil {
+		return ""
 	}
-	return ""
+	var causes []string
+	for _, warning := range kubelet.FindMissing(pod, found).Sandbox {
+		causes = append(causes, warning.Reason+": "+warning.Message)
+	}
+	return strings.Join(causes, "; ")
 }
 
 // explainPod explains a terminating pod that waits for a kubelet to confirm its deletion.

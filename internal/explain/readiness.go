@@ -10,6 +10,7 @@ import (
 	appsv1 "k8s.io/api/apps/v1"
 	batchv1 "k8s.io/api/batch/v1"
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/utils/ptr"
@@ -29,8 +30,13 @@ func subjectOf(kind kube.Kind, content *unstructured.Unstructured) subject {
 	return s
 }
 
+type decodable interface {
+	metav1.PartialObjectMetadata | corev1.Pod | corev1.Node | corev1.Service | corev1.ResourceQuota |
+		corev1.PersistentVolumeClaim | corev1.PersistentVolume | batchv1.Job | rollout
+}
+
 // decode converts a subject to T. Callers choose a type that fits its kind, so it cannot fail.
-func decode[T metav1.PartialObjectMetadata | corev1.Pod | corev1.PersistentVolumeClaim | corev1.Service | batchv1.Job | rollout](s subject) *T {
+func decode[T decodable](s subject) *T {
 	var typed T
 	encoded, _ := s.content.MarshalJSON()
 	_ = json.Unmarshal(encoded, &typed)
@@ -53,8 +59,10 @@ func (s subject) condition(status metav1.ConditionStatus, types ...string) strin
 type verdict struct {
 	// lack says why the object is not ready, or is "" if it is ready.
 	lack string
-	// final is set if the object can never become ready.
-	final bool
+	// final is set if the object has failed, and curable if a change can still put that right.
+	final, curable bool
+	// onlyWith names a controller without which the object is as ready as it will ever be.
+	onlyWith string
 	// slight is set if the lack may well be normal, as for a kind that has no conditions. A wait
 	// for the object still treats it as not ready, but a report on a whole namespace leaves it out.
 	slight bool
@@ -81,6 +89,8 @@ func judge(s subject) verdict {
 			return verdict{lack: "its load balancer has no address"}
 		}
 		return verdict{}
+	case isBuiltIn(kind):
+		return judgeBuiltIn(s)
 	default:
 		return judgeConditions(s)
 	}
@@ -88,10 +98,19 @@ func judge(s subject) verdict {
 
 func judgePod(s subject) verdict {
 	phase, _, _ := unstructured.NestedString(s.content.Object, "status", "phase")
-	if phase == string(corev1.PodSucceeded) || phase != string(corev1.PodFailed) && s.condition(metav1.ConditionTrue, "Ready") != "" {
+	observed, reported := kube.ObservedGeneration(s.content)
+	switch {
+	case phase == string(corev1.PodSucceeded):
+		return verdict{}
+	case phase == string(corev1.PodFailed):
+		return verdict{lack: phase, final: true}
+	case s.condition(metav1.ConditionTrue, "Ready") == "":
+		return verdict{lack: cmp.Or(phase, string(corev1.PodPending))}
+	case reported && observed < s.Generation:
+		return verdict{lack: staleStatus(observed, s.Generation), slight: true}
+	default:
 		return verdict{}
 	}
-	return verdict{lack: cmp.Or(phase, string(corev1.PodPending)), final: phase == string(corev1.PodFailed)}
 }
 
 func judgeJob(s subject) verdict {
@@ -109,11 +128,14 @@ func judgeJob(s subject) verdict {
 
 func judgeClaim(claim *corev1.PersistentVolumeClaim) verdict {
 	has, wants := claim.Status.Capacity.Storage(), claim.Spec.Resources.Requests.Storage()
+	attributes := ptr.Deref(claim.Spec.VolumeAttributesClassName, "")
 	switch {
 	case claim.Status.Phase != corev1.ClaimBound:
 		return verdict{lack: string(claim.Status.Phase) + ", and not bound to a volume"}
 	case !has.IsZero() && has.Cmp(*wants) < 0:
 		return verdict{lack: fmt.Sprintf("its volume has not grown from %s to %s", has, wants)}
+	case attributes != "" && attributes != ptr.Deref(claim.Status.CurrentVolumeAttributesClassName, ""):
+		return verdict{lack: fmt.Sprintf("its volume does not have the VolumeAttributesClass %q yet", attributes)}
 	default:
 		return verdict{}
 	}
@@ -173,6 +195,10 @@ func judgeRollout(s subject) verdict {
 	default:
 		return verdict{}
 	}
+	stalled := s.condition(metav1.ConditionFalse, string(appsv1.DeploymentProgressing))
+	if strings.Contains(stalled, "ProgressDeadlineExceeded") && status.ObservedGeneration >= s.Generation {
+		return verdict{lack: withDetail(lack, stalled), final: true, curable: true}
+	}
 	if r.Spec.Paused {
 		lack += ", and it is paused"
 	}
@@ -184,23 +210,23 @@ func staleStatus(observed, generation int64) string {
 	return fmt.Sprintf("its status is for generation %d, and its spec is at generation %d", observed, generation)
 }
 
-// judgeConditions judges an object by its Ready or Available condition. If neither the condition
-// nor the status has an observedGeneration, the condition counts as current.
+// judgeConditions judges an object by its Ready condition, or by Available if it has none. Where neither
+// the condition nor the status has an observedGeneration, the condition counts as current.
 func judgeConditions(s subject) verdict {
-	overall, _, _ := unstructured.NestedInt64(s.content.Object, "status", "observedGeneration")
-	stale := ""
-	for _, c := range kube.Conditions(s.content) {
-		if c.Status != metav1.ConditionTrue || c.Type != "Ready" && c.Type != "Available" {
-			continue
-		}
-		observed := cmp.Or(c.ObservedGeneration, overall, s.Generation)
-		if observed >= s.Generation {
-			return verdict{}
-		}
-		stale = c.Type + " is True, but " + staleStatus(observed, s.Generation)
+	conditions := kube.Conditions(s.content)
+	decisive := cmp.Or(meta.FindStatusCondition(conditions, "Ready"), meta.FindStatusCondition(conditions, "Available"))
+	if decisive == nil {
+		return verdict{lack: "it has no Ready or Available condition", slight: true, untended: true}
 	}
-	if lack := cmp.Or(s.condition(metav1.ConditionFalse, "Ready", "Available"), s.condition(metav1.ConditionUnknown, "Ready", "Available")); lack != "" {
-		return verdict{lack: lack}
+	if decisive.Status != metav1.ConditionTrue {
+		return verdict{lack: s.condition(decisive.Status, decisive.Type)}
 	}
-	return verdict{lack: cmp.Or(stale, "it has no Ready or Available condition"), slight: true, untended: true}
+	observed := cmp.Or(decisive.ObservedGeneration, s.Generation)
+	if overall, found := kube.ObservedGeneration(s.content); found {
+		observed = min(observed, overall)
+	}
+	if observed < s.Generation {
+		return verdict{lack: decisive.Type + " is True, but " + staleStatus(observed, s.Generation), slight: true, untended: true}
+	}
+	return verdict{}
 }

@@ -28,6 +28,8 @@ func TestJudge(t *testing.T) {
 		deployment, statefulSet, job = "apps/v1 Deployment", "apps/v1 StatefulSet", "batch/v1 Job"
 		pod, claim, custom           = "v1 Pod", "v1 PersistentVolumeClaim", "example.com/v1 Widget"
 		twoReady                     = "status: {observedGeneration: 2, readyReplicas: 2, replicas: 2, "
+		stalled                      = "conditions: [{type: Progressing, status: 'False', reason: ProgressDeadlineExceeded}]"
+		crd, request                 = "apiextensions.k8s.io/v1 CustomResourceDefinition", "certificates.k8s.io/v1 CertificateSigningRequest"
 	)
 	for _, test := range []struct {
 		kind, content string
@@ -65,6 +67,49 @@ func TestJudge(t *testing.T) {
 		{custom, "status: {observedGeneration: 1, conditions: [{type: Ready, status: 'True'}]}", verdict{
 			lack: "Ready is True, but its status is for generation 1, and its spec is at generation 2", slight: true, untended: true,
 		}},
+		// Argo Rollouts declares the field as a string, and once wrote a hash into it.
+		{custom, "status: {observedGeneration: '1', conditions: [{type: Available, status: 'True'}]}", verdict{
+			lack: "Available is True, but its status is for generation 1, and its spec is at generation 2", slight: true, untended: true,
+		}},
+		{custom, "status: {observedGeneration: '2', conditions: [{type: Ready, status: 'True'}]}", verdict{}},
+		{custom, "status: {observedGeneration: 7f9c, conditions: [{type: Ready, status: 'True'}]}", verdict{}},
+		{custom, "status: {conditions: [{type: Ready, status: 'True', observedGeneration: '1'}]}", verdict{
+			lack: "Ready is True, but its status is for generation 1, and its spec is at generation 2", slight: true, untended: true,
+		}},
+		{custom, "status: {conditions: [{type: Available, status: 'True'}, {type: Ready, status: 'False'}]}", verdict{lack: "Ready is False"}},
+		{custom, "status: {conditions: [{type: Available, status: 'True'}, {type: Ready, status: Unknown}]}", verdict{lack: "Ready is Unknown"}},
+		{custom, "status: {conditions: [{type: Available, status: 'False'}, {type: Ready, status: 'True'}]}", verdict{}},
+		{"gateway.networking.k8s.io/v1 HTTPRoute", "", verdict{lack: "it has no Ready or Available condition", slight: true, untended: true}},
+
+		{pod, "status: {observedGeneration: 1, conditions: [{type: Ready, status: 'True'}]}", verdict{lack: "its status is for generation 1, and its spec is at generation 2", slight: true}},
+		// k8s.io/kubectl/pkg/polymorphichelpers/rollout_status.go heeds the deadline only for the current generation.
+		{deployment, "status: {observedGeneration: 2, " + stalled + "}", verdict{
+			lack: "0 of 1 replicas are ready; Progressing is False: ProgressDeadlineExceeded", final: true, curable: true,
+		}},
+		{deployment, "status: {observedGeneration: 1, " + stalled + "}", verdict{lack: "0 of 1 replicas are ready"}},
+		{claim, "spec: {volumeAttributesClassName: fast}, status: {phase: Bound}", verdict{lack: `its volume does not have the VolumeAttributesClass "fast" yet`}},
+
+		{"v1 ConfigMap", "", verdict{}},
+		{"networking.k8s.io/v1 Ingress", "", verdict{}},
+		{crd, "status: {conditions: [{type: Established, status: 'True'}]}", verdict{}},
+		{crd, "", verdict{lack: "it has no Established condition"}},
+		{crd, "status: {conditions: [{type: Established, status: 'True'}, {type: NamesAccepted, status: 'False'}]}", verdict{lack: "NamesAccepted is False"}},
+		{"apiregistration.k8s.io/v1 APIService", "status: {conditions: [{type: Available, status: 'False'}]}", verdict{lack: "Available is False"}},
+		{"autoscaling/v2 HorizontalPodAutoscaler", "status: {conditions: [{type: AbleToScale, status: 'False'}]}", verdict{lack: "AbleToScale is False"}},
+		{"flowcontrol.apiserver.k8s.io/v1 FlowSchema", "status: {conditions: [{type: Dangling, status: 'True'}]}", verdict{lack: "Dangling is True"}},
+		{"storage.k8s.io/v1 VolumeAttachment", "status: {attached: false}", verdict{lack: "it is not attached", slight: true}},
+		{"resource.k8s.io/v1 ResourceClaim", "status: {allocation: {}}", verdict{}},
+		{request, "", verdict{lack: "it has no Approved condition"}},
+		{request, "status: {conditions: [{type: Approved, status: 'True'}]}", verdict{lack: "it has no certificate; is its signer running?"}},
+		{request, "status: {certificate: AA==, conditions: [{type: Approved, status: 'True'}]}", verdict{}},
+		{request, "status: {conditions: [{type: Denied, status: 'True'}]}", verdict{lack: "Denied is True", final: true}},
+		{"v1 PersistentVolume", "status: {phase: Available}", verdict{}},
+		{"v1 PersistentVolume", "status: {phase: Pending}", verdict{lack: "Pending", slight: true, onlyWith: controllers.VolumeBinder}},
+		{"v1 PersistentVolume", "status: {phase: Failed}", verdict{lack: "Failed", final: true}},
+		{"v1 ResourceQuota", "spec: {hard: {pods: 1}}", verdict{lack: "its limits are not in force yet", slight: true, onlyWith: controllers.ResourceQuota}},
+		{"v1 Secret", "type: kubernetes.io/service-account-token", verdict{lack: "it has no token yet", slight: true, onlyWith: controllers.ServiceAccountToken}},
+		{"policy/v1 PodDisruptionBudget", "status: {observedGeneration: 2, conditions: [{type: DisruptionAllowed, status: 'False', reason: InsufficientPods}]}", verdict{}},
+		{"policy/v1 PodDisruptionBudget", "status: {conditions: [{type: DisruptionAllowed, status: 'False', reason: SyncFailed}]}", verdict{lack: "DisruptionAllowed is False: SyncFailed"}},
 	} {
 		if got := judge(parse(t, test.kind, test.content)); got != test.want {
 			t.Errorf("%s {%s}: got %+v, want %+v", test.kind, test.content, got, test.want)

@@ -9,18 +9,21 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	discoveryv1 "k8s.io/api/discovery/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/util/sets"
-	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	"github.com/kcmenv/envtest-kcm/internal/printable"
 )
+
+// recoveryTime is how long a wait doubts a failure that can be put right. The test may just have
+// done so, and the status then shows the old failure until its controller has caught up.
+const recoveryTime = 2 * time.Second
 
 // WaitForReady waits until each of the objects has been ready, and otherwise says why one is not.
 func (c Cluster) WaitForReady(ctx context.Context, scheme *runtime.Scheme, objects ...client.Object) error {
@@ -38,7 +41,7 @@ func (c Cluster) WaitForReady(ctx context.Context, scheme *runtime.Scheme, objec
 			_, v, err := c.assess(ctx, target)
 			if kube.Refused(err) {
 				refusal = fmt.Errorf("wait for %s: %w", target, err)
-			} else if v.final {
+			} else if v.final && (!v.curable || time.Since(began) > recoveryTime) {
 				failed = append(failed, target)
 			}
 			// Other errors are retried. If one lasts until the deadline, the
@@ -65,6 +68,8 @@ func (c Cluster) assess(ctx context.Context, o kube.Object) (subject, verdict, e
 	s := subjectOf(o.Kind, content)
 	v := judge(s)
 	switch {
+	case v.onlyWith != "" && c.Status(v.onlyWith).State == controllers.Off:
+		v = verdict{}
 	case v.lack != "":
 	case o.Kind.Is("services"):
 		v, err = c.judgeEndpoints(ctx, decode[corev1.Service](s))
@@ -78,29 +83,11 @@ func (c Cluster) allWork(controllers []string) bool {
 	return !slices.ContainsFunc(controllers, func(name string) bool { return !c.Status(name).Works() })
 }
 
-func (c Cluster) judgeEndpoints(ctx context.Context, service *corev1.Service) (verdict, error) {
-	if len(service.Spec.Selector) == 0 || service.Spec.Type == corev1.ServiceTypeExternalName {
-		return verdict{}, nil
-	}
-	list, err := c.Client.DiscoveryV1().EndpointSlices(service.Namespace).List(ctx, metav1.ListOptions{LabelSelector: discoveryv1.LabelServiceName + "=" + service.Name})
-	if err != nil {
-		return verdict{}, err
-	}
-	for _, slice := range list.Items {
-		if slices.ContainsFunc(slice.Endpoints, func(endpoint discoveryv1.Endpoint) bool { return ptr.Deref(endpoint.Conditions.Ready, true) }) {
-			return verdict{}, nil
-		}
-	}
-	return verdict{lack: "it has no ready endpoint"}, nil
-}
-
 // judgePods checks the pods of a workload whose status says that it is ready. That status is out of
 // date just after a test has deleted one of the pods or changed its state.
 func (c Cluster) judgePods(ctx context.Context, s subject) (verdict, error) {
 	pods, err := c.Client.OwnedPods(ctx, s.Object)
-	ready := slices.DeleteFunc(pods, func(pod corev1.Pod) bool {
-		return !kubelet.Live(&pod) || kubelet.Condition(pod.Status, corev1.PodReady).Status != corev1.ConditionTrue
-	})
+	ready := slices.DeleteFunc(pods, func(pod corev1.Pod) bool { return !kubelet.Serving(&pod) })
 	if _, wanted := rolloutOf(s); len(ready) < int(wanted) {
 		return verdict{lack: fmt.Sprintf("%d of %d replicas are ready", len(ready), wanted)}, err
 	}
@@ -144,7 +131,7 @@ func (c Cluster) Late(ctx context.Context, complaint string, began time.Time, ob
 	if objects[0].IsPod() {
 		lines = d.linesWithClaims(grace, objects)
 	} else {
-		report, lines = report+", because it has no live pod", d.chain(grace, objects[0])
+		report, lines = report+", because it has no live pod that the state is for", d.chain(grace, objects[0])
 	}
 	if len(lines) > 0 {
 		report += ":\n  " + strings.Join(lines, "\n  ")

@@ -30,7 +30,7 @@ func (c Cluster) Why(ctx context.Context, o kube.Object) string {
 	switch {
 	case err == nil && v.lack == "":
 		return headline(o) + " is ready, and is not being deleted"
-	case err == nil && v.slight && !o.Kind.IsWorkload() && len(kube.Conditions(s.content)) == 0:
+	case err == nil && v.slight && !isBuiltIn(o.Kind) && len(kube.Conditions(s.content)) == 0:
 		// Its kind may have no readiness at all. What it owns may still be of interest.
 		lines := append([]string{headline(o) + " is not being deleted, and has no Ready or Available condition"}, d.linesWithClaims(ctx, d.below(ctx, s))...)
 		return strings.Join(lines, "\n  ")

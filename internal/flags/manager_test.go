@@ -132,3 +132,22 @@ func TestWhatNodesAddToCommandLines(t *testing.T) {
 		}
 	}
 }
+
+// k8s.io/component-helpers/nodedeclaredfeatures/features, and the defaults in pkg/features/kube_features.go.
+func TestNodeFeatures(t *testing.T) {
+	const usual = "ExtendWebSocketsToKubelet InPlacePodLevelResourcesVerticalScaling InPlacePodVerticalScalingInitContainers"
+	for _, test := range []struct {
+		version string
+		server  flags.ServerFacts
+		want    string
+	}{
+		{"v1.35.4", flags.ServerFacts{}, ""},
+		{"v1.36.0", flags.ServerFacts{}, usual + " RestartAllContainersOnContainerExits"},
+		{"v1.37.3", flags.ServerFacts{EmulatedVersion: []string{"1.35"}}, ""},
+		{"v1.37.3", flags.ServerFacts{FeatureGates: []string{"RestartAllContainersOnContainerExits=false,VolumeBindMountOptions=true"}}, usual + " VolumeBindMountOptions"},
+	} {
+		if got := strings.Join(test.server.NodeFeatures(test.version), " "); got != test.want {
+			t.Errorf("%s with %+v: got %q, want %q", test.version, test.server, got, test.want)
+		}
+	}
+}

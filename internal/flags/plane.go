@@ -1,13 +1,5 @@
 package flags
 
-import (
-	"strconv"
-	"strings"
-
-	"k8s.io/apimachinery/pkg/util/version"
-	"sigs.k8s.io/controller-runtime/pkg/envtest"
-)
-
 // Etcd returns the flags to add to etcd's. Without them, a single etcd member idles for up to a
 // second before it elects itself leader.
 func Etcd(given Given) map[string]string {
@@ -49,21 +41,4 @@ func AuditFlags() []string {
 		"audit-policy-file", "audit-log-path", "audit-log-mode", "audit-log-format", "audit-log-maxsize",
 		"audit-log-maxbackup", "audit-log-truncate-enabled", "audit-webhook-config-file",
 	}
-}
-
-// PodsFirst reports whether the namespace controller of the given version deletes nothing else
-// while a pod remains. That depends on a feature gate of kube-controller-manager, so its own flags
-// override the API server's.
-func PodsFirst(managerVersion string, server ServerFacts, manager *envtest.Arguments) bool {
-	for _, emulated := range manager.Get("emulated-version").Get(server.EmulatedVersion) {
-		managerVersion = strings.TrimPrefix(emulated, "kube=")
-	}
-	v, err := version.ParseGeneric(managerVersion)
-	enabled := err != nil || v.AtLeast(version.MajorMinor(1, 33))
-	for _, gate := range strings.Split(strings.Join(manager.Get("feature-gates").Get(server.FeatureGates), ","), ",") {
-		if name, value, _ := strings.Cut(gate, "="); strings.TrimPrefix(strings.TrimSpace(name), "kube:") == "OrderedNamespaceDeletion" {
-			enabled, _ = strconv.ParseBool(strings.TrimSpace(value))
-		}
-	}
-	return enabled
 }

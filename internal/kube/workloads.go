@@ -2,12 +2,15 @@ package kube
 
 import (
 	"context"
+	"fmt"
 	"maps"
 	"slices"
+	"strconv"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -22,31 +25,40 @@ func (k Kind) IsWorkload() bool {
 
 // Referenced looks up the objects that a pod needs, and returns those that exist.
 func (c *Client) Referenced(ctx context.Context, pod *corev1.Pod) (kubelet.Found, error) {
-	found, core := kubelet.Found{}, c.CoreV1()
+	found := kubelet.Found{}
 	for _, reference := range kubelet.References(pod) {
-		var err error
-		switch reference.Kind {
-		case kubelet.SecretKind:
-			var secret *corev1.Secret
-			if secret, err = core.Secrets(pod.Namespace).Get(ctx, reference.Name, metav1.GetOptions{}); err == nil {
-				found[reference] = kubelet.Keys{Plain: slices.Collect(maps.Keys(secret.Data))}
-			}
-		case kubelet.ConfigMapKind:
-			var configMap *corev1.ConfigMap
-			if configMap, err = core.ConfigMaps(pod.Namespace).Get(ctx, reference.Name, metav1.GetOptions{}); err == nil {
-				found[reference] = kubelet.Keys{Plain: slices.Collect(maps.Keys(configMap.Data)), Binary: slices.Collect(maps.Keys(configMap.BinaryData))}
-			}
-		case kubelet.ClaimKind:
-			var claim *corev1.PersistentVolumeClaim
-			if claim, err = core.PersistentVolumeClaims(pod.Namespace).Get(ctx, reference.Name, metav1.GetOptions{}); err == nil && claim.Spec.VolumeName != "" {
-				found[reference] = kubelet.Keys{}
-			}
+		// A pod may name what no object can be named, and client-go refuses to ask for that.
+		if reference.Name == "" || len(rest.IsValidPathSegmentName(reference.Name)) > 0 {
+			continue
 		}
+		content, err := c.contentOf(ctx, pod.Namespace, reference)
 		if client.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
+		if err == nil && (content.Claim == nil || content.Claim.Status.Phase == corev1.ClaimBound) {
+			found[reference] = content
+		}
 	}
 	return found, nil
+}
+
+// contentOf relies on a typed client's returning an empty object along with an error.
+func (c *Client) contentOf(ctx context.Context, namespace string, reference kubelet.Reference) (kubelet.Content, error) {
+	core := c.CoreV1()
+	switch reference.Kind {
+	case kubelet.SecretKind:
+		secret, err := core.Secrets(namespace).Get(ctx, reference.Name, metav1.GetOptions{})
+		return kubelet.Content{Keys: slices.Collect(maps.Keys(secret.Data))}, err
+	case kubelet.ConfigMapKind:
+		configMap, err := core.ConfigMaps(namespace).Get(ctx, reference.Name, metav1.GetOptions{})
+		return kubelet.Content{Keys: slices.Collect(maps.Keys(configMap.Data)), BinaryKeys: slices.Collect(maps.Keys(configMap.BinaryData))}, err
+	case kubelet.ClaimKind:
+		claim, err := core.PersistentVolumeClaims(namespace).Get(ctx, reference.Name, metav1.GetOptions{})
+		return kubelet.Content{Claim: claim}, err
+	default:
+		_, err := core.ServiceAccounts(namespace).Get(ctx, reference.Name, metav1.GetOptions{})
+		return kubelet.Content{}, err
+	}
 }
 
 // Conditions returns the conditions in the status of an object of any kind. It ignores a field
@@ -59,10 +71,22 @@ func Conditions(object *unstructured.Unstructured) (conditions []metav1.Conditio
 			value, _ := fields[name].(string)
 			return value
 		}
-		generation, _ := fields["observedGeneration"].(int64)
+		generation, _ := observedIn(fields)
 		conditions = append(conditions, metav1.Condition{
 			Type: text("type"), Status: metav1.ConditionStatus(text("status")), Reason: text("reason"), Message: text("message"), ObservedGeneration: generation,
 		})
 	}
 	return conditions
+}
+
+// ObservedGeneration returns the generation that an object's status is for, if the status tells.
+func ObservedGeneration(object *unstructured.Unstructured) (generation int64, found bool) {
+	status, _ := object.Object["status"].(map[string]any)
+	return observedIn(status)
+}
+
+// observedIn also reads a generation that is written as a string, as Argo Rollouts does.
+func observedIn(fields map[string]any) (generation int64, found bool) {
+	generation, err := strconv.ParseInt(fmt.Sprint(fields["observedGeneration"]), 10, 64)
+	return generation, err == nil
 }

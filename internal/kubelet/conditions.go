@@ -42,17 +42,28 @@ func setCondition(status *corev1.PodStatus, kind corev1.PodConditionType, f find
 	condition.Reason, condition.Message, condition.ObservedGeneration = f.reason, f.message, status.ObservedGeneration
 }
 
-// OnLostNode returns the status that the control plane gives a pod whose node is not ready.
-func OnLostNode(pod *corev1.Pod, now metav1.Time) corev1.PodStatus {
-	status := *pod.Status.DeepCopy()
-	if Condition(status, corev1.PodReady).Status == corev1.ConditionTrue {
-		setCondition(&status, corev1.PodReady, finding{}, now)
+// OnLostNode returns what the control plane makes of a pod whose node is not ready.
+func OnLostNode(pod *corev1.Pod, now metav1.Time) Outcome {
+	outcome := Unchanged(pod)
+	if Condition(pod.Status, corev1.PodReady).Status == corev1.ConditionTrue {
+		setCondition(&outcome.Status, corev1.PodReady, finding{}, now)
+		outcome.Warnings = []Warning{{"NodeNotReady", "Node is not ready"}}
 	}
+	return outcome
+}
+
+// EvictionMessage is the reason that the control plane gives when a taint evicts a pod.
+const EvictionMessage = "Taint manager: deleting due to NoExecute taint"
+
+// BeforeEviction returns the status that a pod gets before a taint evicts it.
+func BeforeEviction(pod *corev1.Pod, now metav1.Time) corev1.PodStatus {
+	status := *pod.Status.DeepCopy()
+	setCondition(&status, corev1.DisruptionTarget, finding{true, "DeletionByTaintManager", EvictionMessage}, now)
 	return status
 }
 
 func (s *step) setConditions() {
-	sandbox, initialized, containers := finding{holds: s.hasSandbox()}, s.initializedCondition(), s.containersCondition()
+	sandbox, initialized, containers := finding{holds: HasSandbox(s.Status)}, s.initializedCondition(), s.containersCondition()
 	switch s.Status.Phase {
 	case corev1.PodSucceeded:
 		sandbox, initialized.reason, containers = finding{}, reasonCompleted, finding{reason: reasonCompleted}
@@ -68,6 +79,14 @@ func (s *step) setConditions() {
 	setCondition(&s.Status, corev1.PodReady, ready, s.Now)
 	setCondition(&s.Status, corev1.ContainersReady, containers, s.Now)
 	setCondition(&s.Status, corev1.PodScheduled, finding{holds: true}, s.Now)
+	if s.mayRestartAll() {
+		setCondition(&s.Status, "AllContainersRestarting", finding{}, s.Now)
+	}
+	if refusal := s.ResizeRefusal; refusal != nil {
+		setCondition(&s.Status, corev1.PodResizePending, finding{true, refusal.Reason, refusal.Message}, s.Now)
+	} else {
+		s.Status.Conditions = slices.DeleteFunc(s.Status.Conditions, func(c corev1.PodCondition) bool { return c.Type == corev1.PodResizePending })
+	}
 }
 
 func unreadyNames(containers []*container) (names []string) {
@@ -89,7 +108,7 @@ func (s *step) initializedCondition() finding {
 }
 
 func (s *step) containersCondition() finding {
-	sidecars := slices.DeleteFunc(slices.Clone(s.inits), func(c *container) bool { return !c.isSidecar() })
+	sidecars := only(s.inits, func(c *container) bool { return c.role == sidecarRole })
 	if names := unreadyNames(append(sidecars, s.apps...)); len(names) > 0 {
 		return finding{reason: "ContainersNotReady", message: fmt.Sprintf("containers with unready status: %s", names)}
 	}

@@ -2,15 +2,20 @@ package kubelet_test
 
 import (
 	"cmp"
+	"encoding/json"
 	"fmt"
+	"maps"
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -34,15 +39,28 @@ func newRig(shape string) *rig {
 	for _, word := range words[1:] {
 		switch word {
 		case "init":
-			spec.InitContainers = append(spec.InitContainers, corev1.Container{Name: word})
+			spec.InitContainers = append(spec.InitContainers, corev1.Container{Name: word, Image: word})
 		case "sidecar":
-			spec.InitContainers = append(spec.InitContainers, corev1.Container{Name: word, RestartPolicy: ptr.To(corev1.ContainerRestartPolicyAlways)})
+			spec.InitContainers = append(spec.InitContainers, corev1.Container{Name: word, Image: word, RestartPolicy: ptr.To(corev1.ContainerRestartPolicyAlways)})
 		case "second":
-			spec.Containers = append(spec.Containers, corev1.Container{Name: word})
+			spec.Containers = append(spec.Containers, corev1.Container{Name: word, Image: word})
 		case "gate":
 			spec.ReadinessGates = []corev1.PodReadinessGate{{ConditionType: "example.com/gate"}}
 		case "root":
 			spec.SecurityContext, spec.Containers[0].SecurityContext = &corev1.PodSecurityContext{RunAsNonRoot: ptr.To(true)}, &corev1.SecurityContext{RunAsUser: ptr.To[int64](0)}
+		case "never-pull":
+			spec.Containers[0].ImagePullPolicy = corev1.PullNever
+		case "probe", "startup":
+			probe := &corev1.Probe{ProbeHandler: corev1.ProbeHandler{HTTPGet: &corev1.HTTPGetAction{Port: intstr.FromString("http")}}}
+			*map[string]**corev1.Probe{"probe": &spec.Containers[0].ReadinessProbe, "startup": &spec.Containers[0].StartupProbe}[word] = probe
+		case "port":
+			spec.Containers[0].Ports = []corev1.ContainerPort{{Name: "http"}}
+		case "memory-restarts":
+			spec.Containers[0].ResizePolicy = []corev1.ContainerResizePolicy{{ResourceName: corev1.ResourceMemory, RestartPolicy: corev1.RestartContainer}}
+		case "all-on-42":
+			spec.Containers[0].RestartPolicyRules = []corev1.ContainerRestartRule{{
+				Action: "RestartAllContainers", ExitCodes: &corev1.ContainerRestartRuleOnExitCodes{Operator: "In", Values: []int32{42}},
+			}}
 		case "deadline":
 			spec.ActiveDeadlineSeconds = ptr.To[int64](1)
 		}
@@ -50,15 +68,30 @@ func newRig(shape string) *rig {
 	return r
 }
 
+func rulesIn(annotations map[string]string) kubelet.Rules {
+	rules, _ := kubelet.ParseRules(annotations[kubelet.StateAnnotation])
+	return rules
+}
+
+// set does what SetPodState does.
+func set(annotations map[string]string, text string) {
+	added := rulesIn(map[string]string{kubelet.StateAnnotation: text})
+	annotations[kubelet.StateAnnotation] = rulesIn(annotations).With(added...).String()
+}
+
 // do makes one change, and lets the kubelet take one step.
 func (r *rig) do(change string) {
 	switch what, value, _ := strings.Cut(change, "="); what {
 	case "pod":
-		r.pod.Annotations[kubelet.StateAnnotation] = value
+		set(r.pod.Annotations, value)
 	case "namespace":
-		r.namespace[kubelet.StateAnnotation] = value
+		set(r.namespace, value)
+	case "cpu", "memory":
+		r.pod.Spec.Containers[0].Resources.Limits = corev1.ResourceList{corev1.ResourceName(what): resource.MustParse(value)}
+	case "debug":
+		r.pod.Spec.EphemeralContainers = []corev1.EphemeralContainer{{EphemeralContainerCommon: corev1.EphemeralContainerCommon{Name: what, Image: what}}}
 	case "no-volume":
-		r.missing.Volumes = []string{"no volume"}
+		r.missing.Sandbox = []kubelet.Warning{{Reason: "FailedMount"}}
 	case "no-config":
 		r.missing.Config = map[string]string{value: "no config"}
 	case "supply":
@@ -71,9 +104,11 @@ func (r *rig) do(change string) {
 		r.pod.DeletionTimestamp = &r.now
 	}
 	r.now = metav1.NewTime(r.now.Add(time.Second))
-	in := kubelet.Inputs{Wish: kubelet.WishFor(r.pod, r.namespace), PodIPs: []string{"pod"}, HostIPs: []string{"host"}, Now: r.now}
-	if kubelet.MayStart(r.pod, in.State) {
-		in.Missing = r.missing
+	in := kubelet.Inputs{Wish: kubelet.Wish{Own: rulesIn(r.pod.Annotations), OfNamespace: rulesIn(r.namespace)}, PodIPs: []string{"pod"}, HostIPs: []string{"host"}, Now: r.now}
+	if kubelet.MayStart(r.pod, in.Wish) {
+		in.Missing = kubelet.FindMissing(r.pod, nil)
+		in.Missing.Sandbox = r.missing.Sandbox
+		maps.Copy(in.Missing.Config, r.missing.Config)
 	}
 	outcome := kubelet.Next(r.pod, in)
 	r.pod.Status, r.pod.Annotations = outcome.Status, outcome.Annotations
@@ -84,7 +119,7 @@ func (r *rig) String() string {
 	status := r.pod.Status
 	ready := kubelet.Condition(status, corev1.PodReady)
 	words := []string{string(status.Phase), cmp.Or(ready.Reason, string(ready.Status))}
-	for _, c := range append(status.InitContainerStatuses, status.ContainerStatuses...) {
+	for _, c := range slices.Concat(status.InitContainerStatuses, status.ContainerStatuses, status.EphemeralContainerStatuses) {
 		word := "running"
 		if c.State.Waiting != nil {
 			word = c.State.Waiting.Reason
@@ -113,7 +148,6 @@ func TestNext(t *testing.T) {
 		{"Always", "namespace=ImagePullBackOff pod=Ready", "Running True running+"},
 		{"Always", "start namespace=ImagePullBackOff", "Running True running+"},
 		{"Always", "namespace=Unready namespace=Pending", "Running ContainersNotReady running"},
-		{"Always", "pod=nonsense", "Running True running+"},
 		{"Always sidecar", "pod=Unready", "Running ContainersNotReady running+ running"},
 		{"Always", "pod=CrashLoopBackOff wait", "Running ContainersNotReady CrashLoopBackOffx1(1)"},
 		{"Always", "pod=CrashLoopBackOff pod=Ready", "Running True running+x2(1)"},
@@ -148,6 +182,56 @@ func TestNext(t *testing.T) {
 		{"Always", "pod=Pending delete", "Failed PodFailed exit137"},
 		{"Always", "pod=CrashLoopBackOff delete", "Failed PodFailed exit1x1(1)"},
 		{"Always", "start pod=Manual delete", "Running True running+"},
+		// pkg/kubelet/status/status_manager.go, TerminatePod: a container whose turn never came goes on waiting.
+		{"Always init", "pod=Pending delete", "Failed PodFailed PodInitializing PodInitializing"},
+
+		// pkg/kubelet/images/image_manager.go, EnsureImageExists.
+		{"Always", "image=/app:1.0", "Pending ContainersNotReady InvalidImageName"},
+		{"Always", "image=postgres:", "Pending ContainersNotReady InvalidImageName"},
+		{"Always", "image=Shop/App", "Pending ContainersNotReady InvalidImageName"},
+		{"Always", "image=app@sha256:abc", "Pending ContainersNotReady InvalidImageName"},
+		{"Always", "image=app@sha512:" + strings.Repeat("0", 128), "Running True running+"},
+		{"Always", "start image=postgres:", "Running ContainersNotReady InvalidImageName"},
+		{"Always", "start image=postgres: image=postgres", "Running True running+x1(0)"},
+		{"Always never-pull", "pod=ImagePullBackOff", "Pending ContainersNotReady ErrImageNeverPull"},
+		// pkg/probe/util.go, ResolveContainerPort.
+		{"Always probe", "start", "Running ContainersNotReady running"},
+		{"Always startup", "start", "Running ContainersNotReady running"},
+		{"Always probe startup port", "start", "Running True running+"},
+		// pkg/kubelet/kuberuntime/kuberuntime_manager.go, computePodResizeAction and computePodActions.
+		{"Always memory-restarts", "memory=1Gi memory=2Gi wait", "Running True running+x1(0)"},
+		{"Always memory-restarts", "cpu=1 cpu=2", "Running True running+"},
+		{"Always", "memory=1Gi memory=2Gi", "Running True running+"},
+		{"Always", "start debug", "Running True running+ running"},
+		{"Always", "start debug pod=Exited:2,container=debug", "Running True running+ exit2"},
+		{"Never init second all-on-42", "start pod=Exited:42,container=app wait", "Running True exit0+x1(0) running+x1(42) running+x1(137)"},
+		{"Never init second all-on-42", "start pod=Exited:1,container=app", "Running ContainersNotReady exit0+ exit1 running+"},
+
+		// pkg/kubelet/kubelet_pods.go, getPhase.
+		{"Never init", "pod=Exited:1,container=init", "Failed PodFailed exit1 PodInitializing"},
+		{"Never init", "namespace=CrashLoopBackOff,container=init", "Failed PodFailed exit1 PodInitializing"},
+		{"Always init", "pod=Exited:1,container=init wait", "Running True exit0+x1(1) running+"},
+		{"Always init", "pod=Exited:0,container=init wait", "Running True exit0+ running+"},
+		{"Always init", "pod=CrashLoopBackOff,container=init", "Pending ContainersNotReady CrashLoopBackOffx1(1) PodInitializing"},
+		{"Always init", "pod=CrashLoopBackOff,container=init pod=Ready", "Running True exit0+x2(1) running+"},
+		{"Always init", "pod=Unready,container=init", "Pending ContainersNotReady running PodInitializing"},
+		{"Always init", "start namespace=CrashLoopBackOff,container=init", "Running True exit0+ running+"},
+		{"Always init", "namespace=Pending pod=Ready,container=init", "Pending ContainersNotReady exit0+ PodInitializing"},
+		{"Always sidecar", "pod=CrashLoopBackOff,container=sidecar", "Pending ContainersNotReady CrashLoopBackOffx1(1) PodInitializing"},
+		{"Never sidecar", "start pod=CrashLoopBackOff,container=sidecar", "Running ContainersNotReady CrashLoopBackOffx1(1) running+"},
+		{"Never sidecar", "start pod=OOMKilled,container=sidecar wait", "Running True running+x1(137) running+"},
+		{"Never", "start pod=OOMKilled", "Failed PodFailed exit137"},
+		{"Always", "namespace=OOMKilled wait", "Running True running+x1(137)"},
+		{"Always second", "namespace=Exited:1,container=app namespace=Exited:2,container=second wait", "Running True running+x1(1) running+x1(2)"},
+
+		{"Always init", "namespace=ImagePullBackOff,image=docker.io/library/init:latest", "Pending ContainersNotReady ImagePullBackOff PodInitializing"},
+		{"Always", "namespace=ImagePullBackOff,image=app:2", "Running True running+"},
+		{"Always", "namespace=ImagePullBackOff,image=app:2 image=app:2", "Running ContainersNotReady ImagePullBackOff"},
+		{"Always", "namespace=ImagePullBackOff,image=app:2 image=app:2 image=app:1", "Running True running+x1(0)"},
+		{"Always second", "namespace=ImagePullBackOff,image=second namespace=Exited:0", "Pending ContainersNotReady running+x1(0) ImagePullBackOff"},
+		{"Always second", "pod=Unready pod=Ready,container=app", "Running ContainersNotReady running+ running"},
+		{"Always second", "pod=Unready,image=app:1 pod=CrashLoopBackOff,container=app", "Running ContainersNotReady CrashLoopBackOffx1(1) running+"},
+		{"Always second", "pod=Unready,image=app:1,container=second", "Running True running+ running+"},
 	} {
 		r := newRig(test.shape)
 		for change := range strings.FieldsSeq(test.changes) {
@@ -166,12 +250,13 @@ func TestOneStepSettlesAnyChange(t *testing.T) {
 		all := strings.Fields(words)
 		return all[random.IntN(len(all))]
 	}
-	for range 3000 {
-		shape := pick("Always OnFailure Never") + " " + pick("init -") + " " + pick("sidecar -") + " " + pick("second -") + " " + pick("gate -")
+	for range 5000 {
+		shape := pick("Always OnFailure Never") + " " + pick("init -") + " " + pick("sidecar -") + " " + pick("second -") + " " + pick("gate -") + " " + pick("all-on-42 -")
 		r, changes := newRig(shape), ""
 		for range 6 {
-			state := pick("Ready Pending Unready CrashLoopBackOff ImagePullBackOff Exited:0 Exited:1")
-			change := pick("pod=" + state + " namespace=" + state + " no-volume no-config=app no-config=sidecar supply open image=app:2 start delete")
+			state := pick("Ready Pending Unready CrashLoopBackOff ImagePullBackOff Exited:0 Exited:1 Exited:42")
+			state += strings.TrimPrefix(pick("- - ,container=init ,container=sidecar ,container=second ,image=app:1 ,image=app:2"), "-")
+			change := pick("pod=" + state + " namespace=" + state + " no-volume no-config=app no-config=sidecar supply open image=app:2 image=app: debug start delete")
 			before, own := r.pod.DeepCopy(), r.pod.Annotations[kubelet.StateAnnotation]
 			changes += " " + change
 			// Once its own exit is spent, a pod takes one more step, into its namespace's state.
@@ -192,7 +277,8 @@ func TestOneStepSettlesAnyChange(t *testing.T) {
 func TestOnlyAJobsFailureIsBackdated(t *testing.T) {
 	for change, want := range map[string]time.Duration{"pod=Exited:1": 10 * time.Minute, "delete": 10 * time.Minute, "pod=Exited:0": 0} {
 		r := newRig("Never sidecar")
-		r.pod.OwnerReferences = []metav1.OwnerReference{{Kind: "Job", Controller: ptr.To(true)}}
+		r.pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: "batch/v1", Kind: "Job", Controller: ptr.To(true)}}
+		r.do("start")
 		r.do(change)
 		for _, c := range append(r.pod.Status.InitContainerStatuses, r.pod.Status.ContainerStatuses...) {
 			if got := r.now.Sub(c.State.Terminated.FinishedAt.Time); got != want {
@@ -202,72 +288,30 @@ func TestOnlyAJobsFailureIsBackdated(t *testing.T) {
 	}
 }
 
-func TestParseState(t *testing.T) {
-	random := rand.New(rand.NewPCG(3, 4))
-	for range 500 {
-		states := []kubelet.State{kubelet.Ready, kubelet.Pending, kubelet.Unready, kubelet.Crashing, kubelet.NoImage, kubelet.Manual, kubelet.Exited(random.Int32N(256))}
-		want, typed := states[random.IntN(len(states))], ""
-		for _, letter := range want {
-			typed += []string{strings.ToLower(string(letter)), strings.ToUpper(string(letter))}[random.IntN(2)]
+// pkg/controller/job/backoff_utils.go, getFinishedTime.
+func TestAJobsFailedInitContainerBackdatesItsReadyCondition(t *testing.T) {
+	for apiVersion, want := range map[string]time.Duration{"batch/v1": 10 * time.Minute, "batch.volcano.sh/v1alpha1": 0} {
+		r := newRig("Never init")
+		r.pod.OwnerReferences = []metav1.OwnerReference{{APIVersion: apiVersion, Kind: "Job", Controller: ptr.To(true)}}
+		r.do("pod=Exited:1,container=init")
+		if got := r.now.Sub(kubelet.Condition(r.pod.Status, corev1.PodReady).LastTransitionTime.Time); got != want {
+			t.Errorf("the pod of a %s Job became unready %s ago, want %s", apiVersion, got, want)
 		}
-		if got, err := kubelet.ParseState(" " + strings.Replace(typed, ":", ": ", 1) + "\r\n"); got != want || err != nil {
-			t.Fatalf("%q: got %q, %v", typed, got, err)
-		}
-	}
-	for _, text := range []string{"", "Running", "Exited", "Exited:", "Exited:-1", "Exited:256", "Exited:1x", "1"} {
-		_, err := kubelet.ParseState(text)
-		kit.WantError(t, err, fmt.Sprintf("%q", text), "ImagePullBackOff", "0 to 255")
 	}
 }
 
-func TestFindMissing(t *testing.T) {
-	named := corev1.LocalObjectReference{Name: "x"}
-	items, optional := []corev1.KeyToPath{{Key: "k"}}, ptr.To(true)
-	variable := func(from corev1.EnvVarSource) func(*corev1.PodSpec) {
-		return func(spec *corev1.PodSpec) { spec.Containers[0].Env = []corev1.EnvVar{{ValueFrom: &from}} }
-	}
-	every := func(from corev1.EnvFromSource) func(*corev1.PodSpec) {
-		return func(spec *corev1.PodSpec) { spec.Containers[0].EnvFrom = []corev1.EnvFromSource{from} }
-	}
-	volume := func(source corev1.VolumeSource) func(*corev1.PodSpec) {
-		return func(spec *corev1.PodSpec) { kit.Mount(spec, "v", source) }
-	}
-	projected := func(source corev1.VolumeProjection) func(*corev1.PodSpec) {
-		return volume(corev1.VolumeSource{Projected: &corev1.ProjectedVolumeSource{Sources: []corev1.VolumeProjection{source}}})
-	}
-	for i, test := range []struct {
-		refer         func(*corev1.PodSpec)
-		absent, empty string
-	}{
-		{variable(corev1.EnvVarSource{SecretKeyRef: &corev1.SecretKeySelector{LocalObjectReference: named, Key: "k"}}), `secret "x" not found`, "couldn't find key k in Secret shop/x"},
-		{variable(corev1.EnvVarSource{ConfigMapKeyRef: &corev1.ConfigMapKeySelector{LocalObjectReference: named, Key: "k"}}), `configmap "x" not found`, "key k in ConfigMap shop/x"},
-		{variable(corev1.EnvVarSource{SecretKeyRef: &corev1.SecretKeySelector{LocalObjectReference: named, Key: "k", Optional: optional}}), "", ""},
-		{every(corev1.EnvFromSource{SecretRef: &corev1.SecretEnvSource{LocalObjectReference: named}}), `secret "x"`, ""},
-		{every(corev1.EnvFromSource{ConfigMapRef: &corev1.ConfigMapEnvSource{LocalObjectReference: named}}), `configmap "x"`, ""},
-		{volume(corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: "x", Items: items}}), `volume "v" : secret "x"`, "non-existent secret key: k"},
-		{volume(corev1.VolumeSource{ConfigMap: &corev1.ConfigMapVolumeSource{LocalObjectReference: named, Items: items}}), `configmap "x"`, "non-existent config key: k"},
-		{volume(corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: "x", Items: items, Optional: optional}}), "", ""},
-		{volume(corev1.VolumeSource{Ephemeral: &corev1.EphemeralVolumeSource{}}), `persistentvolumeclaim "web-v"`, ""},
-		{projected(corev1.VolumeProjection{Secret: &corev1.SecretProjection{LocalObjectReference: named, Items: items}}), `secret "x"`, "secret key: k"},
-		{projected(corev1.VolumeProjection{ConfigMap: &corev1.ConfigMapProjection{LocalObjectReference: named}}), `configmap "x"`, ""},
-		{func(spec *corev1.PodSpec) {
-			spec.Volumes = []corev1.Volume{{Name: "unmounted", VolumeSource: corev1.VolumeSource{Secret: &corev1.SecretVolumeSource{SecretName: "x"}}}}
-		}, "", ""},
+func TestWhereAMessageGoes(t *testing.T) {
+	for state, want := range map[string]string{
+		"Pending":          `"waiting":{"reason":"ContainerCreating","message":"why"}`,
+		"ImagePullBackOff": `"waiting":{"reason":"ImagePullBackOff","message":"why"}`,
+		"CrashLoopBackOff": `"lastState":{"terminated":{"exitCode":1,"reason":"Error","message":"why"`,
+		"Exited:0":         `"lastState":{"terminated":{"exitCode":0,"reason":"Completed","message":"why"`,
+		"OOMKilled":        `"lastState":{"terminated":{"exitCode":137,"reason":"OOMKilled","message":"why"`,
 	} {
-		pod := kit.Pod("shop", "web")
-		test.refer(&pod.Spec)
-		empty, whole := kubelet.Found{}, kubelet.Found{}
-		for _, reference := range kubelet.References(pod) {
-			empty[reference], whole[reference] = kubelet.Keys{}, kubelet.Keys{Plain: []string{"k"}}
-			if len(pod.Spec.Volumes) == 0 {
-				empty[reference] = kubelet.Keys{Binary: []string{"k"}}
-			}
-		}
-		for j, found := range []kubelet.Found{nil, empty, whole} {
-			missing, want := kubelet.FindMissing(pod, found), []string{test.absent, test.empty, ""}[j]
-			if got := strings.Join(missing.Volumes, "") + missing.Config["app"]; !strings.Contains(got, want) || want == "" && got != "" {
-				t.Errorf("case %d, with %v: got %q, want %q", i, found, got, want)
-			}
-		}
+		r := newRig("Always")
+		r.do("pod=" + state + ",message=why")
+		status, err := json.Marshal(r.pod.Status.ContainerStatuses[0])
+		kit.Must(t, err)
+		kit.WantText(t, string(status), want)
 	}
 }

@@ -1,8 +1,11 @@
 package kubelet
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"slices"
+	"strings"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/utils/ptr"
@@ -13,24 +16,26 @@ const (
 	SecretKind    = "Secret"
 	ConfigMapKind = "ConfigMap"
 	ClaimKind     = "PersistentVolumeClaim"
+	AccountKind   = "ServiceAccount"
 )
 
 // A Reference is an object in the pod's namespace that the pod needs.
 type Reference struct{ Kind, Name string }
 
-// Found holds the keys of each referenced object that exists. A claim is included
-// only once it is bound.
-type Found map[Reference]Keys
+// Found holds each referenced object that exists. A claim is included only once it is bound.
+type Found map[Reference]Content
 
-// Keys are the names of the entries in a Secret or ConfigMap. A ConfigMap's binary entries can be
-// used only in a volume.
-type Keys struct{ Plain, Binary []string }
+// Content is what matters about a referenced object.
+type Content struct {
+	// Keys name the entries of a Secret or ConfigMap. BinaryKeys can be used only in a volume.
+	Keys, BinaryKeys []string
+	Claim            *corev1.PersistentVolumeClaim
+}
 
 // Missing is what a pod lacks, in a kubelet's words.
 type Missing struct {
-	// Volumes has a message for each volume that cannot be mounted. Any of them
-	// holds back the whole pod.
-	Volumes []string
+	// Sandbox has a warning for each thing that holds back the whole pod, such as a volume that cannot be mounted.
+	Sandbox []Warning
 	// Config has a message for each container that cannot be created, by the container's name. It
 	// holds back only that container.
 	Config map[string]string
@@ -57,37 +62,89 @@ func References(pod *corev1.Pod) (references []Reference) {
 // FindMissing compares what a pod needs with what exists. Like a kubelet, it reports only the first
 // problem of each volume and container.
 func FindMissing(pod *corev1.Pod, found Found) Missing {
-	missing, lastVolume := Missing{Config: map[string]string{}}, ""
+	missing := Missing{Config: map[string]string{}}
+	unmounted := map[string]string{}
 	for _, n := range needsOf(pod) {
-		switch lack := n.lack(pod.Namespace, found); {
-		case lack == "":
-		case n.container != "" && missing.Config[n.container] == "":
-			missing.Config[n.container] = lack
-		case n.volume != "" && n.volume != lastVolume:
-			missing.Volumes, lastVolume = append(missing.Volumes, fmt.Sprintf("MountVolume.SetUp failed for volume %q : %s", n.volume, lack)), n.volume
+		if n.container != "" {
+			missing.Config[n.container] = cmp.Or(missing.Config[n.container], n.lack(pod, found))
+		} else {
+			unmounted[n.volume] = cmp.Or(unmounted[n.volume], n.lack(pod, found))
 		}
+	}
+	for _, c := range specsOf(pod) {
+		missing.Config[c.Name] = cmp.Or(missing.Config[c.Name], badConfig(pod, c, found))
+	}
+	for _, volume := range usedVolumes(pod) {
+		unmounted[volume.Name] = cmp.Or(unmounted[volume.Name], badDownwardAPI(pod, volume))
+	}
+	for _, volume := range slices.Sorted(maps.Keys(unmounted)) {
+		if lack := unmounted[volume]; lack != "" {
+			missing.Sandbox = append(missing.Sandbox, Warning{"FailedMount", fmt.Sprintf("MountVolume.SetUp failed for volume %q : %s", volume, lack)})
+		}
+	}
+	if message := badHostname(pod); message != "" {
+		missing.Sandbox = append(missing.Sandbox, Warning{"FailedCreatePodSandBox", message})
 	}
 	return missing
 }
 
-func (n need) lack(namespace string, found Found) string {
-	keys, exists := found[n.Reference]
+func (n need) lack(pod *corev1.Pod, found Found) string {
+	content, exists := found[n.Reference]
 	switch {
 	case !exists && n.Kind == ClaimKind:
 		return fmt.Sprintf("persistentvolumeclaim %q is not found or not bound", n.Name)
-	case !exists && n.Kind == SecretKind:
-		return fmt.Sprintf("secret %q not found", n.Name)
+	case !exists && n.Kind == AccountKind:
+		return fmt.Sprintf("failed to fetch token: serviceaccounts %q not found", n.Name)
 	case !exists:
-		return fmt.Sprintf("configmap %q not found", n.Name)
-	case n.key == "" || slices.Contains(keys.Plain, n.key) || n.volume != "" && slices.Contains(keys.Binary, n.key):
+		return fmt.Sprintf("%s %q not found", strings.ToLower(n.Kind), n.Name)
+	case content.Claim != nil:
+		return wrongMode(pod, n.volume, ptr.Deref(content.Claim.Spec.VolumeMode, corev1.PersistentVolumeFilesystem))
+	case n.key == "" || slices.Contains(content.Keys, n.key) || n.volume != "" && slices.Contains(content.BinaryKeys, n.key):
 		return ""
 	case n.container != "":
-		return fmt.Sprintf("couldn't find key %s in %s %s/%s", n.key, n.Kind, namespace, n.Name)
+		return fmt.Sprintf("couldn't find key %s in %s %s/%s", n.key, n.Kind, pod.Namespace, n.Name)
 	case n.Kind == SecretKind:
 		return "references non-existent secret key: " + n.key
 	default:
 		return "configmap references non-existent config key: " + n.key
 	}
+}
+
+// wrongMode checks that a block device is not mounted, and that a file system is not used as a device.
+func wrongMode(pod *corev1.Pod, volume string, mode corev1.PersistentVolumeMode) string {
+	for _, c := range specsOf(pod) {
+		if mode == corev1.PersistentVolumeBlock && mounts(c, volume) {
+			return fmt.Sprintf("volume %s has volumeMode %s, but is specified in volumeMounts", volume, mode)
+		}
+		if mode != corev1.PersistentVolumeBlock && usesDevice(c, volume) {
+			return fmt.Sprintf("volume %s has volumeMode %s, but is specified in volumeDevices", volume, mode)
+		}
+	}
+	return ""
+}
+
+func mounts(c corev1.Container, volume string) bool {
+	return slices.ContainsFunc(c.VolumeMounts, func(mount corev1.VolumeMount) bool { return mount.Name == volume })
+}
+
+func usesDevice(c corev1.Container, volume string) bool {
+	return slices.ContainsFunc(c.VolumeDevices, func(device corev1.VolumeDevice) bool { return device.Name == volume })
+}
+
+// usedVolumes leaves out those that no container uses, which a kubelet does not set up.
+func usedVolumes(pod *corev1.Pod) []corev1.Volume {
+	specs := specsOf(pod)
+	return slices.DeleteFunc(slices.Clone(pod.Spec.Volumes), func(volume corev1.Volume) bool {
+		return !slices.ContainsFunc(specs, func(c corev1.Container) bool { return mounts(c, volume.Name) || usesDevice(c, volume.Name) })
+	})
+}
+
+func specsOf(pod *corev1.Pod) []corev1.Container {
+	specs := slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers)
+	for _, c := range pod.Spec.EphemeralContainers {
+		specs = append(specs, corev1.Container(c.EphemeralContainerCommon))
+	}
+	return specs
 }
 
 type needs []need
@@ -107,21 +164,16 @@ func (ns *needs) add(at need, kind, name string, optional *bool, items ...corev1
 }
 
 func needsOf(pod *corev1.Pod) (all needs) {
-	var used []string
-	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
+	for _, c := range specsOf(pod) {
 		all.addEnvironment(c)
-		for _, mount := range c.VolumeMounts {
-			used = append(used, mount.Name)
-		}
-		for _, device := range c.VolumeDevices {
-			used = append(used, device.Name)
-		}
 	}
-	for _, volume := range pod.Spec.Volumes {
-		// A kubelet does not set up a volume that no container uses.
-		if slices.Contains(used, volume.Name) {
-			all.addVolume(pod, volume)
-		}
+	for _, volume := range usedVolumes(pod) {
+		all.addVolume(pod, volume)
+	}
+	// Admission would refuse a pod whose account is missing, but envtest turns that off. So the pod waits as
+	// it does if the account goes before its token is mounted. Every real namespace has the default account.
+	if account := pod.Spec.ServiceAccountName; account != "" && account != "default" {
+		all.add(need{volume: "kube-api-access"}, AccountKind, account, nil)
 	}
 	return all
 }

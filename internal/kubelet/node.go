@@ -2,6 +2,7 @@ package kubelet
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 
 	corev1 "k8s.io/api/core/v1"
@@ -10,18 +11,21 @@ import (
 )
 
 const (
-	// NodeAnnotation marks a Node as simulated, and holds NodeReady or NodeNotReady.
+	// NodeAnnotation marks a Node as simulated, and holds a NodeState.
 	NodeAnnotation = "kcmenv/node-state"
-	// NodeReady is the state of a node whose kubelet works.
-	NodeReady = "Ready"
-	// NodeNotReady is the state of a node whose kubelet does nothing.
-	NodeNotReady = "NotReady"
 
 	// InvalidAnnotation is the reason of the Warning Event for a state that cannot be read.
 	InvalidAnnotation = "InvalidAnnotation"
+)
 
-	// Provisioner is the provisioner that a StorageClass must name to have its volumes simulated.
-	Provisioner = "kcmenv/simulated"
+// A NodeState is how a test wants a node to behave.
+type NodeState string
+
+// The node states. Only the kubelet of a ready node does anything for its pods.
+const (
+	NodeReady       NodeState = "Ready"
+	NodeNotReady    NodeState = "NotReady"
+	NodeUnreachable NodeState = "Unreachable"
 )
 
 // Simulated reports whether kcmenv simulates a node's kubelet. The node may be nil.
@@ -33,17 +37,33 @@ func Simulated(node *corev1.Node) bool {
 	return annotated
 }
 
-// WantsReady reports whether a simulated node's annotation asks for it to be ready. An unknown
-// value counts as NodeReady, and is reported in problem.
-func WantsReady(node *corev1.Node) (ready bool, problem error) {
-	switch text := node.Annotations[NodeAnnotation]; strings.ToLower(strings.Join(strings.Fields(text), "")) {
-	case strings.ToLower(NodeNotReady):
-		return false, nil
-	case strings.ToLower(NodeReady), "":
-		return true, nil
-	default:
-		return true, fmt.Errorf("%q is not a node state; use %s or %s", text, NodeReady, NodeNotReady)
+// StateOf returns the state that a simulated node's annotation asks for. If the value is
+// unknown, it returns the state that the node is in, and the problem.
+func StateOf(node *corev1.Node) (state NodeState, problem error) {
+	text := node.Annotations[NodeAnnotation]
+	if strings.TrimSpace(text) == "" {
+		return NodeReady, nil
 	}
+	if state, found := Match(text, NodeReady, NodeNotReady, NodeUnreachable); found {
+		return state, nil
+	}
+	problem = fmt.Errorf("%q is not a node state; use %s, %s or %s", text, NodeReady, NodeNotReady, NodeUnreachable)
+	switch NodeCondition(node.Status, corev1.NodeReady).Status {
+	case corev1.ConditionFalse:
+		return NodeNotReady, problem
+	case corev1.ConditionUnknown:
+		return NodeUnreachable, problem
+	default:
+		return NodeReady, problem
+	}
+}
+
+// NodeCondition returns one of a node's conditions, or the zero value.
+func NodeCondition(status corev1.NodeStatus, kind corev1.NodeConditionType) corev1.NodeCondition {
+	if i := slices.IndexFunc(status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == kind }); i >= 0 {
+		return status.Conditions[i]
+	}
+	return corev1.NodeCondition{}
 }
 
 // Idle returns why no simulated kubelet acts for the named node, or nil. The node is nil
@@ -51,10 +71,16 @@ func WantsReady(node *corev1.Node) (ready bool, problem error) {
 func Idle(name string, node *corev1.Node) error {
 	if node == nil {
 		return fmt.Errorf("its node %q does not exist; leave nodeName to the scheduler, or add +podgc to KCM_CONTROLLERS to remove the pods of a deleted node", name)
-	} else if !Simulated(node) {
-		return fmt.Errorf("its node %q is not simulated; give that Node the annotation %s=%s", name, NodeAnnotation, NodeReady)
-	} else if ready, _ := WantsReady(node); !ready {
-		return fmt.Errorf("its node %q is not ready; %s", name, cure.BringBackNode)
 	}
-	return nil
+	if !Simulated(node) {
+		return fmt.Errorf("its node %q is not simulated; give that Node the annotation %s=%s", name, NodeAnnotation, NodeReady)
+	}
+	switch state, _ := StateOf(node); state {
+	case NodeNotReady:
+		return fmt.Errorf("its node %q is not ready; %s", name, cure.BringBackNode)
+	case NodeUnreachable:
+		return fmt.Errorf("its node %q is unreachable; %s", name, cure.BringBackNode)
+	default:
+		return nil
+	}
 }

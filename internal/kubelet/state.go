@@ -3,149 +3,229 @@
 package kubelet
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 
-	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/util/validation"
 )
 
-const (
-	// StateAnnotation holds a State, on a pod or on its namespace.
-	StateAnnotation = "kcmenv/pod-state"
-	// obeyedAnnotation records on a pod that its containers have already exited and restarted for
-	// its namespace's Exited state, so that they do so only once. It holds that state.
-	obeyedAnnotation = "kcmenv/obeyed"
-)
+// StateAnnotation holds Rules, on a pod or on its namespace.
+const StateAnnotation = "kcmenv/pod-state"
 
-// A State is how a test wants a pod to behave.
+// A State is how a test wants a container to behave.
 type State string
 
 // The states, besides those that Exited returns.
 const (
-	Ready    State = "Ready"
-	Pending  State = "Pending"
-	Unready  State = "Unready"
-	Crashing State = "CrashLoopBackOff"
-	NoImage  State = "ImagePullBackOff"
-	Manual   State = "Manual"
+	Ready     State = "Ready"
+	Pending   State = "Pending"
+	Unready   State = "Unready"
+	Crashing  State = "CrashLoopBackOff"
+	NoImage   State = "ImagePullBackOff"
+	OOMKilled State = "OOMKilled"
+	Manual    State = "Manual"
 )
 
 const exitedPrefix = "Exited:"
 
-// Exited returns the state in which a pod's containers exit with a code.
+// Exited returns the state in which a container exits with a code.
 func Exited(code int32) State { return State(exitedPrefix + strconv.Itoa(int(code))) }
 
-// ExitCode returns the code of a state that Exited has made.
+// ExitCode returns the code of a state that ends a container once.
 func (s State) ExitCode() (code int32, exits bool) {
+	if s == OOMKilled {
+		return killedCode, true
+	}
 	digits, exits := strings.CutPrefix(string(s), exitedPrefix)
 	number, err := strconv.ParseUint(digits, 10, 8)
 	return int32(number), exits && err == nil
 }
 
-// ParseState parses a state, ignoring letter case and white space.
-func ParseState(text string) (State, error) {
+// Exits reports whether the state ends a container once.
+func (s State) Exits() bool {
+	_, exits := s.ExitCode()
+	return exits
+}
+
+// Match returns the one of states that a person means by text, whatever its letter case and white space.
+func Match[S ~string](text string, states ...S) (state S, found bool) {
 	word := strings.Join(strings.Fields(text), "")
-	for _, state := range []State{Ready, Pending, Unready, Crashing, NoImage, Manual} {
-		if strings.EqualFold(word, string(state)) {
-			return state, nil
-		}
+	i := slices.IndexFunc(states, func(state S) bool { return strings.EqualFold(word, string(state)) })
+	if i < 0 {
+		return "", false
 	}
-	if digits, exits := strings.CutPrefix(strings.ToLower(word), strings.ToLower(exitedPrefix)); exits {
-		if code, valid := State(exitedPrefix + digits).ExitCode(); valid {
-			return Exited(code), nil
-		}
-	}
-	return "", fmt.Errorf("%q is not a pod state; use Ready, Pending, Unready, CrashLoopBackOff, ImagePullBackOff, Manual, "+
-		"or Exited:CODE with a code from 0 to 255", text)
+	return states[i], true
 }
 
-// AnnotatedState returns the state in a pod's or a namespace's annotations, or "" if there is none.
-func AnnotatedState(annotations map[string]string) (State, error) {
-	text := annotations[StateAnnotation]
-	if strings.TrimSpace(text) == "" {
-		return "", nil
+func parseState(text string) (State, error) {
+	if state, found := Match(text, Ready, Pending, Unready, Crashing, NoImage, OOMKilled, Manual); found {
+		return state, nil
 	}
-	return ParseState(text)
+	word, digits, _ := strings.Cut(text, ":")
+	code, valid := State(exitedPrefix + strings.TrimSpace(digits)).ExitCode()
+	if _, exits := Match(word+":", exitedPrefix); exits && valid {
+		return Exited(code), nil
+	}
+	return "", fmt.Errorf("%q is not a pod state; use Ready, Pending, Unready, CrashLoopBackOff, ImagePullBackOff, OOMKilled, Manual, "+
+		"or Exited:CODE with a code from 0 to 255, followed by any of image=IMAGE, container=NAME and message=TEXT", text)
 }
 
-// A Wish is the state that applies to a pod.
-type Wish struct {
+// A Rule puts some containers into a state.
+type Rule struct {
 	State State
-	// Own is set if the state is in the pod's annotation, and Inherited if it is in the namespace's.
-	Own, Inherited bool
-	// OfNamespace is the namespace's state, whether or not it applies, or "".
-	OfNamespace State
-	// Problem says why the pod's annotation is ignored.
-	Problem error
+	// Image and Container limit the rule, if they are set. A rule with no limit is for a pod's main containers.
+	Image, Container string
+	Message          string
 }
 
-// WishFor returns the state that applies to a pod: its own, or else its namespace's. If the pod
-// cannot reach that state, the wish is for the state that it is already in.
-func WishFor(pod *corev1.Pod, namespaceAnnotations map[string]string) Wish {
-	var wish Wish
-	wish.State, wish.Problem = AnnotatedState(pod.Annotations)
-	wish.OfNamespace, _ = AnnotatedState(namespaceAnnotations) // The namespace gets its own warning.
-	if wish.Own = wish.State != ""; !wish.Own {
-		wish.State, wish.Inherited = wish.OfNamespace, wish.OfNamespace != ""
+// The keys of a rule's options.
+const (
+	ImageKey     = "image"
+	ContainerKey = "container"
+	MessageKey   = "message"
+)
+
+var plainValue = regexp.MustCompile(`^[\w./:@-]+$`)
+
+// Option returns the text that adds an option to a rule's text.
+func Option(key, value string) string {
+	if !plainValue.MatchString(value) {
+		value = strconv.Quote(value)
 	}
-	if wish.State == "" {
-		wish.State = Ready
-	} else if err := Reachable(pod, wish.State); err != nil {
-		if wish.Own {
-			wish.Problem = err
-		}
-		wish.State, wish.Own, wish.Inherited = shownState(pod), false, false
-	}
-	return wish
+	return " " + key + "=" + value
 }
 
-func shownState(pod *corev1.Pod) State {
-	for _, status := range pod.Status.ContainerStatuses {
-		if waitsFor(status, string(Crashing)) {
-			return Crashing
-		} else if status.State.Running != nil && !status.Ready {
-			return Unready
+// String returns the rule as a person would type it.
+func (r Rule) String() string {
+	text := string(r.State)
+	for _, option := range [][2]string{{ImageKey, r.Image}, {ContainerKey, r.Container}, {MessageKey, r.Message}} {
+		if key, value := option[0], option[1]; value != "" {
+			text += Option(key, value)
 		}
 	}
-	return Ready
+	return text
 }
 
-// Reachable returns why a pod can no longer get into a state, or nil.
-func Reachable(pod *corev1.Pod, state State) error {
-	code, exits := state.ExitCode()
-	var reason error
-	switch {
-	case state == Manual, state == Ready && pod.DeletionTimestamp != nil:
-		// Both are allowed during a deletion: Manual holds it up, and Ready lets it go on.
-	case pod.DeletionTimestamp != nil:
-		reason = errors.New("it is being deleted; set the state of its replacement")
-	case Finished(pod) && exits && exitedWith(pod, code):
-	case Finished(pod):
-		reason = fmt.Errorf("it has finished, in phase %s; set the state of a new pod", pod.Status.Phase)
-	case (state == Pending || state == NoImage) && slices.ContainsFunc(pod.Status.ContainerStatuses, hasRun):
-		reason = fmt.Errorf("its containers have started; set that state on its namespace, or as the annotation %s, before the pod is created", StateAnnotation)
-	case state == Crashing && !slices.ContainsFunc(pod.Spec.Containers, func(c corev1.Container) bool { return restarts(pod, c, crashCode) }):
-		reason = fmt.Errorf("its restartPolicy is Never; use %s to make it fail", Exited(crashCode))
-	}
-	if reason != nil {
-		return fmt.Errorf("cannot reach the state %s, because %w", state, reason)
+// Limited reports whether the rule names an image or a container.
+func (r Rule) Limited() bool { return r.Image != "" || r.Container != "" }
+
+func (r *Rule) set(key, value string) error {
+	switch strings.ToLower(key) {
+	case ImageKey:
+		if _, err := parseImage(value); err != nil {
+			return fmt.Errorf("%q is not an image: %w; give it as it is in the pod's spec", value, err)
+		}
+		r.Image = value
+	case ContainerKey:
+		if len(validation.IsDNS1123Label(value)) > 0 {
+			return fmt.Errorf("%q cannot be the name of a container; give it as it is in the pod's spec", value)
+		}
+		r.Container = value
+	default:
+		// A status that held other bytes could not be read as JSON.
+		r.Message = strings.ToValidUTF8(value, "\uFFFD")
 	}
 	return nil
 }
 
-// Finished reports whether a pod is in a phase that it never leaves.
-func Finished(pod *corev1.Pod) bool {
-	return pod.Status.Phase == corev1.PodSucceeded || pod.Status.Phase == corev1.PodFailed
+// Rules are the content of StateAnnotation, oldest first. No two have the same limit.
+type Rules []Rule
+
+func (rs Rules) String() string {
+	var texts []string
+	for _, rule := range rs {
+		texts = append(texts, rule.String())
+	}
+	return strings.Join(texts, "; ")
 }
 
-// Live reports whether a pod has not finished, and is not being deleted.
-func Live(pod *corev1.Pod) bool { return !Finished(pod) && pod.DeletionTimestamp == nil }
+// With returns the rules once a test has set further ones. Each replaces the rule with the same limit.
+func (rs Rules) With(added ...Rule) Rules {
+	for _, rule := range added {
+		rs = slices.DeleteFunc(slices.Clone(rs), func(old Rule) bool {
+			// A rule with no limit also ends what was exempted from its predecessor, and Ready ends everything.
+			overruled := !rule.Limited() && (old.State == Ready || rule.State == Ready)
+			return overruled || rule.sameLimit(old)
+		})
+		rs = append(rs, rule)
+	}
+	return rs
+}
 
-func exitedWith(pod *corev1.Pod, code int32) bool {
-	return slices.ContainsFunc(pod.Status.ContainerStatuses, func(status corev1.ContainerStatus) bool {
-		return status.State.Terminated != nil && status.State.Terminated.ExitCode == code
-	})
+func (r Rule) sameLimit(other Rule) bool {
+	return r.Container == other.Container && sameImage(r.Image, other.Image)
+}
+
+var (
+	// A bare word or value runs until the next option or rule.
+	boundary  = regexp.MustCompile(`(?i)[;\n]|[\s,]+(image|container|message)\s*=|$`)
+	optionKey = regexp.MustCompile(`(?i)^[\s,]*(image|container|message)\s*=[ \t]*`)
+	quoted    = regexp.MustCompile(`^("(\\.|[^"\\])*"|'[^']*')`)
+	ruleEnd   = regexp.MustCompile(`^[ \t\r,]*([;\n]|$)`)
+)
+
+// ParseRules reads rules such as `Unready; Exited:1 container=migrate message="no such table"`.
+// A semicolon or a line break separates them. A blank text has none.
+func ParseRules(text string) (rules Rules, _ error) {
+	for {
+		text = strings.TrimLeft(text, "; \t\r\n")
+		if strings.TrimSpace(text) == "" {
+			return rules, nil
+		}
+		rule, rest, err := cutRule(text)
+		if err != nil {
+			return nil, err
+		}
+		rules = append(slices.DeleteFunc(rules, rule.sameLimit), rule)
+		text = rest
+	}
+}
+
+func cutRule(text string) (rule Rule, rest string, err error) {
+	word, rest := cutBare(text)
+	rule.State, err = parseState(word)
+	for err == nil {
+		option := optionKey.FindStringSubmatch(rest)
+		if option == nil {
+			break
+		}
+		var value string
+		value, rest, err = cutValue(rest[len(option[0]):])
+		err = cmp.Or(err, rule.set(option[1], value))
+	}
+	end := ruleEnd.FindStringIndex(rest)
+	if err == nil && end == nil {
+		err = fmt.Errorf("%q follows a quoted value; put it inside the quotes, or a semicolon before it", strings.TrimSpace(rest))
+	}
+	if err != nil {
+		return Rule{}, "", err
+	}
+	return rule, rest[end[1]:], nil
+}
+
+func cutBare(text string) (bare, rest string) {
+	end := boundary.FindStringIndex(text)[0]
+	return strings.TrimSpace(text[:end]), text[end:]
+}
+
+func cutValue(text string) (value, rest string, err error) {
+	literal := quoted.FindString(text)
+	switch {
+	case strings.HasPrefix(literal, "'"):
+		return strings.Trim(literal, "'"), text[len(literal):], nil
+	case strings.HasPrefix(text, `"`):
+		value, err = strconv.Unquote(literal)
+		if err != nil {
+			return "", "", errors.New(`a value in double quotes must end on its line, and have \" for a quote and \\ for a backslash`)
+		}
+		return value, text[len(literal):], nil
+	default:
+		value, rest = cutBare(text)
+		return value, rest, nil
+	}
 }

@@ -62,12 +62,20 @@ func (a *addresses) ofPod(pod *corev1.Pod) ([]string, error) {
 	return a.pods.take(string(pod.UID), a.families)
 }
 
-// ofNode returns a node's addresses. It prefers one that the test has given the node.
-func (a *addresses) ofNode(node *corev1.Node) ([]string, error) {
-	for _, address := range node.Status.Addresses {
-		if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == corev1.NodeInternalIP {
-			return []string{ip.String()}, nil
+// ofNode returns a node's addresses. Of those that the test has given the node, it takes the first
+// of each family, and prefers internal ones.
+func (a *addresses) ofNode(node *corev1.Node) (ips []string, _ error) {
+	taken := map[bool]bool{}
+	for _, kind := range []corev1.NodeAddressType{corev1.NodeInternalIP, corev1.NodeExternalIP} {
+		for _, address := range node.Status.Addresses {
+			if ip, err := netip.ParseAddr(address.Address); err == nil && address.Type == kind && !taken[ip.Is4()] {
+				taken[ip.Is4()] = true
+				ips = append(ips, ip.String())
+			}
 		}
+	}
+	if len(ips) > 0 {
+		return ips, nil
 	}
 	return a.hosts.take(node.Name, a.families)
 }

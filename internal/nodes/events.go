@@ -39,3 +39,7 @@ func (s *simulator) warn(ctx context.Context, kind string, object metav1.Object,
 func (s *simulator) warnOfAnnotation(ctx context.Context, kind string, object metav1.Object, annotation string, problem error) {
 	s.warn(ctx, kind, object, kubelet.InvalidAnnotation, fmt.Sprintf("the annotation %s is ignored: %v", annotation, problem))
 }
+
+func (s *simulator) warnOfFailure(ctx context.Context, kind string, object metav1.Object, err error) {
+	s.warn(ctx, kind, object, "SimulationFailed", fmt.Sprint("kcmenv's simulation failed to update this object: ", err))
+}

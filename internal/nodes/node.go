@@ -3,18 +3,23 @@ package nodes
 import (
 	"cmp"
 	"context"
+	"encoding/json"
 	"maps"
 	"math"
 	"slices"
-	"strings"
+	"time"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/equality"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/labels"
+	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/validation"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
@@ -26,6 +31,9 @@ const (
 	// noPort is an invalid kubelet port. It keeps the API server from dialling a node to which a
 	// test has given an address.
 	noPort = math.MaxUint16 + 1
+
+	// loanPause is how often a new node looks whether the loans that it replaces have ended.
+	loanPause = 10 * time.Millisecond
 )
 
 // The scheduler multiplies a capacity by 100 to score a node, so these must stay well below
@@ -41,28 +49,74 @@ func capacity() corev1.ResourceList {
 }
 
 // syncNode does what a node's kubelet and the node-lifecycle controller would.
-func (s *simulator) syncNode(ctx context.Context, node *corev1.Node) (err error) {
+func (s *simulator) syncNode(ctx context.Context, node *corev1.Node) error {
 	if !kubelet.Simulated(node) {
 		return nil
 	}
-	ready, problem := kubelet.WantsReady(node)
+	state, problem := kubelet.StateOf(node)
 	if problem != nil {
 		s.warnOfAnnotation(ctx, nodeKind, node, kubelet.NodeAnnotation, problem)
 	}
+	// A new node is ready only once its resources are what limits the pods that ask for them.
+	if kubelet.NodeCondition(node.Status, corev1.NodeReady).Type == "" && s.outbid(node) {
+		s.queue.AddAfter(taskFor(nodeKind, node), loanPause, false, nil)
+		return nil
+	}
+	if err := s.declareFeatures(ctx, node.Name); err != nil {
+		return err
+	}
+	wanted := node.DeepCopy()
+	wanted.Labels = nodeLabels(node)
+	wanted.Status = s.nodeStatus(wanted, state)
+	wanted.Spec.Taints = kubelet.Taints(wanted, now())
+
 	// Write the taints before the status. A test that sees the node ready can then schedule pods on
 	// it, and one that sees it not ready cannot.
-	next := node.DeepCopy()
-	next.Labels, next.Spec.Taints = nodeLabels(node), taints(node, ready)
-	if !equality.Semantic.DeepEqual(next, node) {
-		if next, err = s.client.CoreV1().Nodes().Update(ctx, next, metav1.UpdateOptions{}); err != nil {
-			return err
-		}
+	next := wanted.DeepCopy()
+	next.Status = node.Status
+	tainted, err := s.patchNode(ctx, node, next)
+	if err != nil {
+		return err
 	}
-	if status := s.nodeStatus(next, ready); !equality.Semantic.DeepEqual(status, next.Status) {
-		next.Status = status
-		_, err = s.client.CoreV1().Nodes().UpdateStatus(ctx, next, metav1.UpdateOptions{})
-	}
+	next = tainted.DeepCopy()
+	next.Status = wanted.Status
+	_, err = s.patchNode(ctx, tainted, next, "status")
 	return err
+}
+
+// patchNode writes the difference between two versions of a node, unless the node has changed since
+// the first. An update would drop the fields that are newer than kcmenv's types.
+func (s *simulator) patchNode(ctx context.Context, node, next *corev1.Node, subresource ...string) (*corev1.Node, error) {
+	if equality.Semantic.DeepEqual(node, next) {
+		return node, nil
+	}
+	patch, err := client.MergeFromWithOptions(node, client.MergeFromWithOptimisticLock{}).Data(next)
+	if err != nil {
+		return nil, err
+	}
+	return s.client.CoreV1().Nodes().Patch(ctx, node.Name, types.MergePatchType, patch, metav1.PatchOptions{}, subresource...)
+}
+
+// declareFeatures lists a node's features, unless it has a list. The scheduler and the admission of resizes go by that.
+func (s *simulator) declareFeatures(ctx context.Context, name string) error {
+	if len(s.features) == 0 {
+		return nil
+	}
+	nodes := s.client.Whole(kube.Named(kube.Core(nodeKind, false), "", name))
+	node, err := nodes.Get(ctx, name, metav1.GetOptions{})
+	if err != nil {
+		return err
+	}
+	if _, has, _ := unstructured.NestedStringSlice(node.Object, "status", "declaredFeatures"); has {
+		return nil
+	}
+	_, err = nodes.Patch(ctx, name, types.MergePatchType, s.featuresPatch(), metav1.PatchOptions{}, "status")
+	return err
+}
+
+func (s *simulator) featuresPatch() []byte {
+	patch, _ := json.Marshal(map[string]map[string][]string{"status": {"declaredFeatures": s.features}}) // Strings always encode.
+	return patch
 }
 
 func nodeLabels(node *corev1.Node) map[string]string {
@@ -70,29 +124,16 @@ func nodeLabels(node *corev1.Node) map[string]string {
 	if len(validation.IsValidLabelValue(node.Name)) == 0 {
 		usual[corev1.LabelHostname] = node.Name
 	}
-	return labels.Merge(usual, node.Labels)
-}
-
-func taints(node *corev1.Node, ready bool) []corev1.Taint {
-	all := slices.Clone(node.Spec.Taints)
-	if ready {
-		return slices.DeleteFunc(all, func(taint corev1.Taint) bool { return taint.Key == corev1.TaintNodeNotReady })
-	}
-	added := now()
-	for _, taint := range []corev1.Taint{
-		{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoSchedule},
-		{Key: corev1.TaintNodeNotReady, Effect: corev1.TaintEffectNoExecute, TimeAdded: &added},
-	} {
-		if !slices.ContainsFunc(all, func(other corev1.Taint) bool { return taint.MatchTaint(&other) }) {
-			all = append(all, taint)
-		}
+	all := labels.Merge(usual, node.Labels)
+	for _, name := range []string{corev1.LabelOSStable, corev1.LabelArchStable} {
+		all["beta."+name] = all[name]
 	}
 	return all
 }
 
 // nodeStatus returns a node's status, with defaults for what the test has left out. It adds no
 // address, because the API server would dial that address for logs and exec.
-func (s *simulator) nodeStatus(node *corev1.Node, ready bool) corev1.NodeStatus {
+func (s *simulator) nodeStatus(node *corev1.Node, state kubelet.NodeState) corev1.NodeStatus {
 	status := *node.Status.DeepCopy()
 	status.Capacity = withDefaults(status.Capacity, withDefaults(status.Allocatable, capacity()))
 	status.Allocatable = withDefaults(status.Allocatable, status.Capacity)
@@ -101,24 +142,39 @@ func (s *simulator) nodeStatus(node *corev1.Node, ready bool) corev1.NodeStatus 
 	info.OperatingSystem, info.Architecture = cmp.Or(info.OperatingSystem, node.Labels[corev1.LabelOSStable]), cmp.Or(info.Architecture, node.Labels[corev1.LabelArchStable])
 	info.KubeletVersion, info.ContainerRuntimeVersion = cmp.Or(info.KubeletVersion, s.version), cmp.Or(info.ContainerRuntimeVersion, "simulated://1.0.0")
 
-	readiness := corev1.NodeCondition{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "KubeletReady", Message: "kubelet is posting ready status"}
-	if !ready {
-		readiness.Status, readiness.Reason, readiness.Message = corev1.ConditionFalse, "KubeletNotReady", "the annotation "+kubelet.NodeAnnotation+" says so"
-	}
-	for _, wanted := range []corev1.NodeCondition{
-		{Type: corev1.NodeMemoryPressure, Status: corev1.ConditionFalse, Reason: "KubeletHasSufficientMemory"},
-		{Type: corev1.NodeDiskPressure, Status: corev1.ConditionFalse, Reason: "KubeletHasNoDiskPressure"},
-		{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "KubeletHasSufficientPID"},
-		readiness,
-	} {
+	for _, wanted := range nodeConditions(state) {
 		wanted.LastHeartbeatTime, wanted.LastTransitionTime = now(), now()
-		if i := slices.IndexFunc(status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == wanted.Type }); i < 0 {
+		i := slices.IndexFunc(status.Conditions, func(c corev1.NodeCondition) bool { return c.Type == wanted.Type })
+		if i < 0 {
 			status.Conditions = append(status.Conditions, wanted)
-		} else if wanted.Type == corev1.NodeReady && status.Conditions[i].Status != wanted.Status {
+			continue
+		}
+		// A pressure that the test has written stays, for as long as the node answers.
+		has := status.Conditions[i].Status
+		if has != wanted.Status && (wanted.Type == corev1.NodeReady || has == corev1.ConditionUnknown || wanted.Status == corev1.ConditionUnknown) {
 			status.Conditions[i] = wanted
 		}
 	}
 	return status
+}
+
+func nodeConditions(state kubelet.NodeState) []corev1.NodeCondition {
+	readiness := corev1.NodeCondition{Type: corev1.NodeReady, Status: corev1.ConditionTrue, Reason: "KubeletReady", Message: "kubelet is posting ready status"}
+	if state == kubelet.NodeNotReady {
+		readiness.Status, readiness.Reason, readiness.Message = corev1.ConditionFalse, "KubeletNotReady", "the annotation "+kubelet.NodeAnnotation+" says so"
+	}
+	conditions := []corev1.NodeCondition{
+		{Type: corev1.NodeMemoryPressure, Status: corev1.ConditionFalse, Reason: "KubeletHasSufficientMemory"},
+		{Type: corev1.NodeDiskPressure, Status: corev1.ConditionFalse, Reason: "KubeletHasNoDiskPressure"},
+		{Type: corev1.NodePIDPressure, Status: corev1.ConditionFalse, Reason: "KubeletHasSufficientPID"},
+		readiness,
+	}
+	if state == kubelet.NodeUnreachable {
+		for i, c := range conditions {
+			conditions[i] = corev1.NodeCondition{Type: c.Type, Status: corev1.ConditionUnknown, Reason: "NodeStatusUnknown", Message: "Kubelet stopped posting node status."}
+		}
+	}
+	return conditions
 }
 
 func withDefaults(given, defaults corev1.ResourceList) corev1.ResourceList {
@@ -126,44 +182,4 @@ func withDefaults(given, defaults corev1.ResourceList) corev1.ResourceList {
 	maps.Copy(merged, defaults)
 	maps.Copy(merged, given)
 	return merged
-}
-
-// makeRoom gives the nodes that Start registered any extended resource or huge pages that a pod
-// requests, such as a GPU, unless the test has given that resource to some node itself. This
-// happens on demand because the names of such resources cannot be known beforehand.
-func (s *simulator) makeRoom(ctx context.Context, pod *corev1.Pod) error {
-	lacking := corev1.ResourceList{}
-	for _, c := range slices.Concat(pod.Spec.InitContainers, pod.Spec.Containers) {
-		for name := range c.Resources.Requests {
-			if strings.HasPrefix(string(name), corev1.ResourceHugePagesPrefix) {
-				lacking[name] = plentyOfBytes()
-			} else if strings.Contains(string(name), "/") {
-				lacking[name] = plenty()
-			}
-		}
-	}
-	if len(lacking) == 0 {
-		return nil
-	}
-	// Ask the API server, because the mirror may still lack a node that the test made for this pod.
-	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return err
-	}
-	for _, node := range list.Items {
-		for name, amount := range withDefaults(node.Status.Allocatable, node.Status.Capacity) {
-			if !amount.Equal(lacking[name]) {
-				delete(lacking, name)
-			}
-		}
-	}
-	for _, node := range list.Items {
-		if grown := withDefaults(node.Status.Capacity, lacking); s.registered(node.Name) && len(grown) > len(node.Status.Capacity) {
-			node.Status.Capacity, node.Status.Allocatable = grown, withDefaults(node.Status.Allocatable, lacking)
-			if _, err := s.client.CoreV1().Nodes().UpdateStatus(ctx, &node, metav1.UpdateOptions{}); err != nil {
-				return err
-			}
-		}
-	}
-	return nil
 }

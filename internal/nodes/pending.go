@@ -46,7 +46,10 @@ func (s *simulator) Pending(ctx context.Context, covers scope.Func) (pending []W
 		if !covers(scope.Home(t.namespace, t.name)) {
 			continue
 		}
-		work := Work{Object: t.kind + " " + kube.QualifiedName(t.namespace, t.name)}
+		work := Work{Object: t.kind}
+		if t.name != "" {
+			work.Object += " " + kube.QualifiedName(t.namespace, t.name)
+		}
 		if !state.Queued && !state.Running {
 			work.Timer = state.Timer
 		}

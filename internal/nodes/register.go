@@ -2,6 +2,7 @@ package nodes
 
 import (
 	"context"
+	"encoding/json"
 	"fmt"
 	"maps"
 	"slices"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/volumes"
 )
 
 const (
@@ -33,17 +35,18 @@ func (s *simulator) freshNode(number int) *corev1.Node {
 	node := &corev1.Node{ObjectMeta: metav1.ObjectMeta{
 		Name:        nodePrefix + strconv.Itoa(number),
 		Labels:      map[string]string{corev1.LabelTopologyRegion: "region-1", corev1.LabelTopologyZone: "zone-" + strconv.Itoa((number-1)%zones+1)},
-		Annotations: map[string]string{kubelet.NodeAnnotation: kubelet.NodeReady},
+		Annotations: map[string]string{kubelet.NodeAnnotation: string(kubelet.NodeReady)},
 	}}
 	node.Labels = nodeLabels(node)
-	node.Status = s.nodeStatus(node, true)
+	node.Status = s.nodeStatus(node, kubelet.NodeReady)
+	_ = json.Unmarshal(s.featuresPatch(), node) // This has an effect if the user's k8s.io/api has the field.
 	return node
 }
 
 func freshClass() *storagev1.StorageClass {
 	return &storagev1.StorageClass{
 		ObjectMeta:           metav1.ObjectMeta{Name: className, Annotations: map[string]string{"storageclass.kubernetes.io/is-default-class": "true"}},
-		Provisioner:          kubelet.Provisioner,
+		Provisioner:          volumes.Provisioner,
 		AllowVolumeExpansion: ptr.To(true),
 		ReclaimPolicy:        ptr.To(corev1.PersistentVolumeReclaimDelete),
 		// Late binding would be slow, because the scheduler checks such a
@@ -127,12 +130,15 @@ func (s *simulator) restoreNode(ctx context.Context, fresh *corev1.Node) error {
 	updated, err := nodes.Update(ctx, restored(node, fresh), metav1.UpdateOptions{})
 	if apierrors.IsInvalid(err) || err == nil && node.DeletionTimestamp != nil {
 		return s.replace(ctx, kube.Object{Kind: kube.Core(nodeKind, false), ObjectMeta: node.ObjectMeta})
-	} else if err != nil || sameStatus(updated.Status, fresh.Status) {
+	}
+	if err == nil && !sameStatus(updated.Status, fresh.Status) {
+		updated.Status = fresh.Status
+		_, err = nodes.UpdateStatus(ctx, updated, metav1.UpdateOptions{})
+	}
+	if err != nil {
 		return err
 	}
-	updated.Status = fresh.Status
-	_, err = nodes.UpdateStatus(ctx, updated, metav1.UpdateOptions{})
-	return err
+	return s.declareFeatures(ctx, fresh.Name)
 }
 
 func (s *simulator) restoreClass(ctx context.Context) error {

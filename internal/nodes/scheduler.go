@@ -19,8 +19,8 @@ import (
 // is the only sign that it is ready.
 const schedulerReady = "Handlers synced"
 
-// startScheduler launches the process, and returns at once.
-func startScheduler(o Options) (*supervisor.Component, error) {
+// startScheduler launches the process, and returns at once. prepare is called before each launch.
+func startScheduler(o Options, prepare func(context.Context)) (*supervisor.Component, error) {
 	configFile := filepath.Join(o.Guard.Dir(), binaries.Scheduler+".yaml")
 	scheduler, err := supervisor.NewComponent(supervisor.Spec{
 		Program: binaries.Scheduler, Name: binaries.Scheduler, Consequence: "no pod will be scheduled",
@@ -34,7 +34,10 @@ func startScheduler(o Options) (*supervisor.Component, error) {
 	if err := os.WriteFile(configFile, flags.SchedulerConfig(scheduler.Kubeconfig()), 0o600); err != nil {
 		return nil, err
 	}
-	scheduler.Start(func(context.Context) supervisor.Run { return supervisor.Run{AwaitReady: awaitScheduler} })
+	scheduler.Start(func(ctx context.Context) supervisor.Run {
+		prepare(ctx)
+		return supervisor.Run{AwaitReady: awaitScheduler}
+	})
 	return scheduler, nil
 }
 

@@ -3,7 +3,6 @@ package nodes
 import (
 	"context"
 	"errors"
-	"fmt"
 	"sync"
 	"time"
 
@@ -38,10 +37,16 @@ const (
 	serviceKind   = "Service"
 	// boundKind is a claim a while after it was bound.
 	boundKind = "the bound PersistentVolumeClaim"
+	// loansKind has one task, with no name.
+	loansKind = "the nodes' extended resources"
 )
 
 // A task is an object to bring up to date.
 type task struct{ kind, namespace, name string }
+
+func taskFor(kind string, object metav1.Object) task {
+	return task{kind: kind, namespace: object.GetNamespace(), name: object.GetName()}
+}
 
 // A simulator does for a cluster what its nodes and its cloud would.
 type simulator struct {
@@ -49,7 +54,10 @@ type simulator struct {
 	// count is how many nodes it registers itself.
 	count int
 	// version is the API server's version, which the kubelets report as their own.
-	version   string
+	version string
+	minor   uint
+	// features are what the kubelets declare.
+	features  []string
 	addresses *addresses
 	scheduler *supervisor.Component
 	timeout   time.Duration
@@ -61,8 +69,13 @@ type simulator struct {
 	volumes    mirror[*corev1.PersistentVolume]
 	classes    mirror[*storagev1.StorageClass]
 	services   mirror[*corev1.Service]
+	// borrowers holds the pods that need a loan.
+	borrowers mirror[*corev1.Pod]
 
 	watches []*watch
+	states  states
+	mounts  mounts
+	awaited awaited
 
 	// queue stands in front of ready, from which the workers take their tasks.
 	queue   track.Queue[task]
@@ -77,11 +90,14 @@ func startSimulator(ctx context.Context, o Options) (*simulator, error) {
 	if err != nil {
 		return nil, err
 	}
-	s := &simulator{client: o.Client, count: o.Count, version: info.GitVersion, addresses: newAddresses(o.Server.IPFamilies()), timeout: o.Timeout}
+	s := &simulator{
+		client: o.Client, count: o.Count, addresses: newAddresses(o.Server.IPFamilies()), timeout: o.Timeout,
+		version: info.GitVersion, minor: o.Server.Minor(info.GitVersion), features: o.Server.NodeFeatures(info.GitVersion),
+	}
 	if err := errors.Join(s.Restore(ctx), s.addresses.reserveTaken(ctx, o.Client)); err != nil {
 		return nil, err
 	}
-	s.scheduler, err = startScheduler(o)
+	s.scheduler, err = startScheduler(o, s.lend)
 	if err != nil {
 		return nil, err
 	}
@@ -117,7 +133,12 @@ func (s *simulator) background(run func()) {
 }
 
 func (s *simulator) enqueue(kind string, object metav1.Object) {
-	s.queue.Add(task{kind: kind, namespace: object.GetNamespace(), name: object.GetName()}, nil)
+	s.queue.Add(taskFor(kind, object), nil)
+}
+
+// lookAgain comes back to an object that waits for something which no watch shows.
+func (s *simulator) lookAgain(kind string, object metav1.Object) {
+	s.queue.AddAfter(taskFor(kind, object), LongestRetry, true, nil)
 }
 
 // work does one task, and reports whether there may be more.
@@ -144,6 +165,8 @@ func (s *simulator) work(ctx context.Context) bool {
 		attempt(ctx, s, t, &s.volumes, s.reclaim)
 	case serviceKind:
 		attempt(ctx, s, t, &s.services, s.syncService)
+	case loansKind:
+		s.retryIf(t, s.checkLoans(ctx))
 	}
 	return ctx.Err() == nil
 }
@@ -157,12 +180,16 @@ func attempt[T metav1.Object](ctx context.Context, s *simulator, t task, from *m
 		return
 	}
 	err := sync(ctx, object)
+	if err != nil && s.backOff.NumRequeues(t) >= quietRetries && !lostRace(err) && !kube.Unreachable(err) {
+		s.warnOfFailure(ctx, t.kind, object, err)
+	}
+	s.retryIf(t, err)
+}
+
+func (s *simulator) retryIf(t task, err error) {
 	if err == nil {
 		s.backOff.Forget(t)
 		return
-	}
-	if s.backOff.NumRequeues(t) >= quietRetries && !lostRace(err) && !kube.Unreachable(err) {
-		s.warn(ctx, t.kind, object, "SimulationFailed", fmt.Sprint("kcmenv's simulation failed to update this object: ", err))
 	}
 	s.queue.AddAfter(t, s.backOff.When(t), true, nil)
 }

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"sync"
-	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
@@ -26,189 +25,77 @@ func (e LateError) Error() string {
 
 // A Wish is the state that a test wants some pods, or a node, to be in. It has one of the two.
 type Wish struct {
-	// Target is a pod, a workload or a namespace for a PodState, and a node for a NodeState.
+	// Target is a pod, a workload or a namespace for Rules, and a node for a NodeState.
 	Target    kube.Object
-	PodState  kubelet.State
-	NodeState string
+	Rules     kubelet.Rules
+	NodeState kubelet.NodeState
+	// Evict spares a node's pods the wait of their default toleration.
+	Evict bool
 }
 
-// NodeWish returns the Wish that a node be ready, or down.
-func NodeWish(name string, ready bool) Wish {
-	wish := Wish{Target: kube.Named(kube.Core(nodeKind, false), "", name), NodeState: kubelet.NodeNotReady}
-	if ready {
-		wish.NodeState = kubelet.NodeReady
-	}
-	return wish
+// NodeWish returns the Wish that a node be in a state.
+func NodeWish(name string, state kubelet.NodeState) Wish {
+	return Wish{Target: kube.Named(kube.Core(nodeKind, false), "", name), NodeState: state}
 }
 
 func (s *simulator) Steer(ctx context.Context, wish Wish, journal *Journal) error {
 	switch {
 	case wish.NodeState != "":
-		return s.steerNode(ctx, wish.Target.Name, wish.NodeState, journal)
+		return s.steerNode(ctx, wish, journal)
 	case wish.Target.Kind.Is("namespaces"):
-		return s.steerNamespace(ctx, wish.Target.Name, wish.PodState, journal)
+		return s.steerNamespace(ctx, wish, journal)
+	case wish.Target.IsPod():
+		return s.steerPod(ctx, wish, journal)
 	default:
-		return s.steerPods(ctx, wish.Target, wish.PodState, journal)
+		return s.steerWorkload(ctx, wish, journal)
 	}
 }
 
-// steerPods sets the state of a pod, or of a workload's live pods.
-func (s *simulator) steerPods(ctx context.Context, target kube.Object, state kubelet.State, journal *Journal) error {
-	// Repeat until some pod has been annotated, because a workload's controller may delete any or
-	// all of its pods meanwhile.
-	for steered := new(atomic.Bool); !steered.Load(); {
-		pods, err := s.podsOf(ctx, target)
+func (s *simulator) steerNamespace(ctx context.Context, wish Wish, journal *Journal) error {
+	name := wish.Target.Name
+	err := kube.Poll(ctx, func() (bool, error) {
+		namespace, err := s.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
 		if err != nil {
-			return err
+			return false, err
 		}
-		err = eachPod(ctx, pods, func(o kube.Object) error {
-			annotated := false
-			err := s.withPod(ctx, o, func(pod *corev1.Pod) (_ bool, err error) {
-				if target.IsPod() || kubelet.Live(pod) {
-					err = s.annotatePod(ctx, pod, state, journal)
-					annotated = err == nil
-				}
-				return true, err
-			})
-			if !annotated {
-				return err
-			}
-			steered.Store(true)
-			return s.withPod(ctx, o, func(pod *corev1.Pod) (bool, error) { return s.obeys(ctx, pod, state) })
-		})
-		if err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func (s *simulator) annotatePod(ctx context.Context, pod *corev1.Pod, state kubelet.State, journal *Journal) error {
-	if err := kubelet.Reachable(pod, state); err != nil {
-		return err
-	}
-	if err := s.awaitKubelet(ctx, pod); err != nil && state != kubelet.Manual {
-		return err
-	}
-	// The resource version makes the patch fail if the pod has changed since the checks above.
-	return s.setState(ctx, kube.Object{Kind: kube.PodKind(), ObjectMeta: pod.ObjectMeta}, string(state), journal)
-}
-
-// awaitKubelet returns an error if the pod is bound to a node whose kubelet would not act for it.
-// Otherwise it waits until the mirror has the current state of that node.
-func (s *simulator) awaitKubelet(ctx context.Context, pod *corev1.Pod) error {
-	name := pod.Spec.NodeName
-	if name == "" {
-		return nil
-	}
-	node, err := s.currentNode(ctx, name)
-	if err != nil {
-		return err
-	}
-	return kubelet.Idle(name, node)
-}
-
-// currentNode reads a node from the API server, and waits until the mirror has the same version. It
-// returns nil if there is no such node.
-func (s *simulator) currentNode(ctx context.Context, name string) (node *corev1.Node, _ error) {
-	err := kube.Poll(ctx, func() (_ bool, err error) {
-		if node, err = s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{}); err != nil {
-			node = nil
-			return true, client.IgnoreNotFound(err)
-		}
-		known, exists := s.nodes.get("", name)
-		return exists && known.ResourceVersion == node.ResourceVersion, nil
+		return unlessRaced(true, s.addRules(ctx, kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}, wish.Rules, journal))
 	})
-	return node, err
-}
-
-// obeys reports whether a pod has reached a state. It runs the kubelet's step itself, and so knows
-// that the status has been written.
-func (s *simulator) obeys(ctx context.Context, pod *corev1.Pod, state kubelet.State) (bool, error) {
-	if state == kubelet.Manual || pod.Spec.NodeName == "" {
-		return state == kubelet.Manual, nil
-	}
-	if err := s.awaitKubelet(ctx, pod); err != nil {
-		return false, err
-	}
-	blocked, err := s.syncPod(ctx, pod)
-	// A blocked pod has not reached its state, with two exceptions. Ready only releases the pod,
-	// which may go on waiting for other things. And once an exit has been carried out, the pod's
-	// annotation no longer holds that state.
-	own, _ := kubelet.AnnotatedState(pod.Annotations)
-	return !blocked || state == kubelet.Ready || own != state, err
-}
-
-func (s *simulator) steerNamespace(ctx context.Context, name string, state kubelet.State, journal *Journal) error {
-	namespace, err := s.client.CoreV1().Namespaces().Get(ctx, name, metav1.GetOptions{})
 	if err != nil {
-		return err
-	}
-	o := kube.Object{Kind: kube.NamespaceKind(), ObjectMeta: namespace.ObjectMeta}
-	o.ResourceVersion = ""
-	if err := s.setState(ctx, o, string(state), journal); err != nil {
 		return err
 	}
 	err = kube.Poll(ctx, func() (bool, error) {
-		current, exists, err := s.client.Get(ctx, o.Kind, "", name, "")
+		current, exists, err := s.client.Get(ctx, kube.NamespaceKind(), "", name, "")
 		known, seen := s.namespaces.get("", name)
 		return !exists || seen && known.ResourceVersion == current.ResourceVersion, err
 	})
 	if err != nil {
 		return err
 	}
-	return s.syncPods(ctx, name, metav1.ListOptions{})
-}
-
-func (s *simulator) steerNode(ctx context.Context, name, state string, journal *Journal) error {
-	node, err := s.currentNode(ctx, name)
-	switch {
-	case err != nil:
+	return s.withPods(ctx, name, metav1.ListOptions{}, func(pod *corev1.Pod) error {
+		_, err := s.syncPod(ctx, pod)
 		return err
-	case node == nil:
-		return fmt.Errorf("there is no such node; the simulated ones are %s1 to %[1]s%d, and any Node with the annotation %s", nodePrefix, s.count, kubelet.NodeAnnotation)
-	case !kubelet.Simulated(node):
-		return fmt.Errorf("it is not simulated; give it the annotation %s=%s first", kubelet.NodeAnnotation, kubelet.NodeReady)
-	}
-	o := kube.Object{Kind: kube.Core(nodeKind, false), ObjectMeta: node.ObjectMeta}
-	o.ResourceVersion = ""
-	if err := s.setState(ctx, o, state, journal); err != nil {
-		return err
-	}
-	return s.awaitNode(ctx, name)
-}
-
-// awaitNode returns once a node and its pods show the node's state.
-func (s *simulator) awaitNode(ctx context.Context, name string) error {
-	err := kube.Poll(ctx, func() (bool, error) {
-		node, err := s.currentNode(ctx, name)
-		if node != nil && err == nil {
-			err = s.syncNode(ctx, node)
-		}
-		return unlessRaced(true, err)
 	})
-	if err != nil {
-		return err
-	}
-	return s.syncPods(ctx, metav1.NamespaceAll, metav1.ListOptions{FieldSelector: "spec.nodeName=" + name})
 }
 
-func (s *simulator) syncPods(ctx context.Context, namespace string, options metav1.ListOptions) error {
+// addRules fails with a conflict if the object has changed since it was read.
+func (s *simulator) addRules(ctx context.Context, o kube.Object, rules kubelet.Rules, journal *Journal) error {
+	return s.setState(ctx, o, s.states.of(&o).pods.With(rules...).String(), journal)
+}
+
+// withPods calls do with the current version of each pod in a list, until it has won the race for that pod.
+func (s *simulator) withPods(ctx context.Context, namespace string, options metav1.ListOptions, do func(*corev1.Pod) error) error {
 	list, err := s.client.CoreV1().Pods(namespace).List(ctx, options)
 	if err != nil {
 		return err
 	}
 	return eachPod(ctx, objectsOf(list.Items), func(o kube.Object) error {
-		return s.withPod(ctx, o, func(pod *corev1.Pod) (bool, error) {
-			_, err := s.syncPod(ctx, pod)
-			return true, err
-		})
+		return s.withPod(ctx, o, func(pod *corev1.Pod) (bool, error) { return true, do(pod) })
 	})
 }
 
 func objectsOf(pods []corev1.Pod) (objects []kube.Object) {
 	for _, pod := range pods {
-		objects = append(objects, kube.Object{Kind: kube.PodKind(), ObjectMeta: pod.ObjectMeta})
+		objects = append(objects, podObject(&pod))
 	}
 	return objects
 }

@@ -1,96 +1,161 @@
 package nodes
 
 import (
+	"cmp"
 	"context"
+	"errors"
+	"fmt"
 	"slices"
 	"strings"
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime/schema"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+	"github.com/kcmenv/envtest-kcm/internal/volumes"
 )
 
-const (
-	// The volume binder sets provisionerAnnotation on a claim once it wants a new volume for it. By
-	// then it has found no existing volume, and a claim that binds late has been given a node.
-	provisionerAnnotation = "volume.kubernetes.io/storage-provisioner"
-	// provisionedAnnotation tells the binder to leave a volume's deletion to somebody else.
-	provisionedAnnotation = "pv.kubernetes.io/provisioned-by"
-	// csiDriver differs from the provisioner's name, because a driver's name cannot hold a slash.
-	csiDriver = "simulated.kcmenv"
-
-	// reminderDelay is how long the scheduler gets to notice by itself that a claim is bound.
-	reminderDelay = 500 * time.Millisecond
-)
+// reminderDelay is how long the scheduler gets to notice by itself that a claim is bound.
+const reminderDelay = 500 * time.Millisecond
 
 func (s *simulator) syncClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	switch {
-	case claim.DeletionTimestamp != nil:
-		return nil
-	case claim.Spec.VolumeName == "" && claim.Annotations[provisionerAnnotation] == kubelet.Provisioner:
-		return s.provision(ctx, claim)
-	case claim.Status.Phase == corev1.ClaimBound && claim.Spec.Resources.Requests.Storage().Cmp(*claim.Status.Capacity.Storage()) > 0:
-		return s.expand(ctx, claim)
-	default:
+	s.warnOfUnreadable(ctx, claimKind, claim)
+	toProvision := claim.Spec.VolumeName == "" && volumes.Ours(claim)
+	if claim.DeletionTimestamp != nil || !toProvision && !volumes.Growing(claim) && !volumes.Modifying(claim) {
 		return nil
 	}
+	// The mirror may still lack a state that was set on the namespace just before.
+	namespace, _, err := s.client.Get(ctx, kube.NamespaceKind(), "", claim.Namespace, "")
+	if err != nil {
+		return err
+	}
+	state := cmp.Or(s.states.of(claim).volumes, s.states.of(&namespace).volumes)
+	if toProvision {
+		return s.provision(ctx, claim, state)
+	}
+	return s.change(ctx, claim, state)
 }
 
-func (s *simulator) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	name, className := "pvc-"+string(claim.UID), ptr.Deref(claim.Spec.StorageClassName, "")
-	if legacy, set := claim.Annotations[corev1.BetaStorageClassAnnotation]; set {
-		className = legacy
-	}
-	class, exists := s.classes.get("", className)
-	if !exists {
-		return nil
-	} else if claim.Spec.Selector != nil {
-		s.warn(ctx, claimKind, claim, "ProvisioningFailed", "claim Selector is not supported")
+func (s *simulator) provision(ctx context.Context, claim *corev1.PersistentVolumeClaim, state volumes.State) error {
+	class, exists := s.classes.get("", volumes.ClassOf(claim))
+	if !exists || state == volumes.Pending {
 		return nil
 	}
-	_, err := s.client.CoreV1().PersistentVolumes().Create(ctx, &corev1.PersistentVolume{
-		ObjectMeta: metav1.ObjectMeta{Name: name, Annotations: map[string]string{provisionedAnnotation: kubelet.Provisioner}},
-		Spec: corev1.PersistentVolumeSpec{
-			PersistentVolumeSource:        corev1.PersistentVolumeSource{CSI: &corev1.CSIPersistentVolumeSource{Driver: csiDriver, VolumeHandle: name}},
-			ClaimRef:                      &corev1.ObjectReference{APIVersion: "v1", Kind: claimKind, Namespace: claim.Namespace, Name: claim.Name, UID: claim.UID},
-			Capacity:                      corev1.ResourceList{corev1.ResourceStorage: *claim.Spec.Resources.Requests.Storage()},
-			AccessModes:                   claim.Spec.AccessModes,
-			VolumeMode:                    claim.Spec.VolumeMode,
-			VolumeAttributesClassName:     claim.Spec.VolumeAttributesClassName,
-			StorageClassName:              class.Name,
-			MountOptions:                  class.MountOptions,
-			PersistentVolumeReclaimPolicy: ptr.Deref(class.ReclaimPolicy, corev1.PersistentVolumeReclaimDelete),
-		},
-	}, metav1.CreateOptions{})
+	if problem := s.checkClaim(ctx, claim, state); problem != nil {
+		s.warn(ctx, claimKind, claim, "ProvisioningFailed", fmt.Sprintf("failed to provision volume with StorageClass %q: %v", class.Name, problem))
+		s.lookAgain(claimKind, claim)
+		return nil
+	}
+	var node *corev1.Node
+	if name := claim.Annotations[volumes.NodeAnnotation]; name != "" {
+		selected, err := s.client.CoreV1().Nodes().Get(ctx, name, metav1.GetOptions{})
+		if err != nil {
+			return err
+		}
+		node = selected
+	}
+	_, err := s.client.CoreV1().PersistentVolumes().Create(ctx, volumes.New(claim, class, node), metav1.CreateOptions{})
 	return client.IgnoreAlreadyExists(err)
 }
 
-// expand grows a claim's volume to the requested size. It need not check that the class allows
-// expansion, because admission refuses a larger request otherwise.
-func (s *simulator) expand(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
-	volumes, size := s.client.CoreV1().PersistentVolumes(), *claim.Spec.Resources.Requests.Storage()
-	volume, err := volumes.Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
+// checkClaim returns why a claim gets no volume for now, or nil.
+func (s *simulator) checkClaim(ctx context.Context, claim *corev1.PersistentVolumeClaim, state volumes.State) error {
+	if state == volumes.ProvisioningFailed {
+		return errors.New(volumes.Asked)
+	}
+	if claim.Spec.Selector != nil {
+		return errors.New("claim Selector is not supported")
+	}
+	if name := ptr.Deref(claim.Spec.VolumeAttributesClassName, ""); name != "" {
+		driver, err := s.driverOf(ctx, name)
+		if err != nil {
+			return err
+		}
+		if driver != volumes.Provisioner && driver != volumes.Driver {
+			return fmt.Errorf("VAC %s referenced in PVC is for driver %s which does not match driver name %s", name, driver, volumes.Provisioner)
+		}
+	}
+	return s.checkSource(ctx, claim)
+}
+
+// driverOf reads a VolumeAttributesClass, in whichever version the API server serves.
+func (s *simulator) driverOf(ctx context.Context, attributesClass string) (driver string, err error) {
+	for _, version := range []string{"v1beta1", "v1"} {
+		var class *unstructured.Unstructured
+		resource := schema.GroupVersionResource{Group: "storage.k8s.io", Version: version, Resource: "volumeattributesclasses"}
+		class, err = s.client.Dynamic.Resource(resource).Get(ctx, attributesClass, metav1.GetOptions{})
+		if err == nil {
+			driver, _, _ = unstructured.NestedString(class.Object, "driverName")
+			return driver, nil
+		}
+	}
+	return "", err
+}
+
+// checkSource returns why a claim cannot be filled from another claim or a snapshot, or nil.
+func (s *simulator) checkSource(ctx context.Context, claim *corev1.PersistentVolumeClaim) error {
+	source := ptr.Deref(claim.Spec.DataSource, corev1.TypedLocalObjectReference{})
+	snapshots := schema.GroupVersionResource{Group: "snapshot.storage.k8s.io", Version: "v1", Resource: "volumesnapshots"}
+	switch (schema.GroupKind{Group: ptr.Deref(source.APIGroup, ""), Kind: source.Kind}) {
+	case schema.GroupKind{Kind: claimKind}:
+		original, err := s.client.CoreV1().PersistentVolumeClaims(claim.Namespace).Get(ctx, source.Name, metav1.GetOptions{})
+		if err != nil {
+			return fmt.Errorf("error getting PVC %s: %w", source.Name, err)
+		}
+		return volumes.CheckClone(claim, original)
+	case schema.GroupKind{Group: snapshots.Group, Kind: "VolumeSnapshot"}:
+		if _, err := s.client.Metadata.Resource(snapshots).Namespace(claim.Namespace).Get(ctx, source.Name, metav1.GetOptions{}); err != nil {
+			return fmt.Errorf("error getting snapshot %s: %w", source.Name, err)
+		}
+	}
+	return nil
+}
+
+// change takes a claim one stage further in a resize and in a modification. It need not check that the
+// class allows expansion, because admission refuses a larger request otherwise.
+func (s *simulator) change(ctx context.Context, claim *corev1.PersistentVolumeClaim, state volumes.State) error {
+	core := s.client.CoreV1()
+	volume, err := core.PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 	if err != nil {
 		return client.IgnoreNotFound(err)
 	}
 	class, exists := s.classes.get("", volume.Spec.StorageClassName)
-	if !exists || class.Provisioner != kubelet.Provisioner {
+	if !exists || class.Provisioner != volumes.Provisioner {
 		return nil
 	}
-	if volume.Spec.Capacity.Storage().Cmp(size) < 0 {
-		volume.Spec.Capacity[corev1.ResourceStorage] = size
-		if _, err := volumes.Update(ctx, volume, metav1.UpdateOptions{}); err != nil {
+	c := volumes.Change{Claim: claim.DeepCopy(), Volume: volume.DeepCopy(), State: state, Offline: s.mounts.offline(claim), Now: now()}
+	if name := ptr.Deref(claim.Spec.VolumeAttributesClassName, ""); name != "" && volumes.Modifying(claim) {
+		_, err := s.driverOf(ctx, name)
+		if client.IgnoreNotFound(err) != nil {
 			return err
 		}
+		c.ClassMissing = apierrors.IsNotFound(err)
 	}
-	claim = claim.DeepCopy()
-	claim.Status.Capacity = volume.Spec.Capacity
-	_, err = s.client.CoreV1().PersistentVolumeClaims(claim.Namespace).UpdateStatus(ctx, claim, metav1.UpdateOptions{})
+	c.Grow()
+	c.Modify()
+	if c.ClassMissing {
+		s.lookAgain(claimKind, claim)
+	}
+	if c.Warning != nil {
+		s.warn(ctx, claimKind, claim, c.Warning.Reason, c.Warning.Message)
+	}
+	if !equality.Semantic.DeepEqual(c.Volume, volume) {
+		if _, err := core.PersistentVolumes().Update(ctx, c.Volume, metav1.UpdateOptions{}); err != nil {
+			return err
+		}
+		s.enqueue(claimKind, claim)
+	}
+	if !equality.Semantic.DeepEqual(c.Claim, claim) {
+		_, err = core.PersistentVolumeClaims(claim.Namespace).UpdateStatus(ctx, c.Claim, metav1.UpdateOptions{})
+	}
 	return err
 }
 
@@ -106,10 +171,8 @@ func (s *simulator) remindScheduler(ctx context.Context, claim *corev1.Persisten
 	return client.IgnoreNotFound(s.client.Nudge(ctx, kube.Named(kube.Core(volumeKind, false), "", claim.Spec.VolumeName)))
 }
 
-// reclaim deletes a simulated volume whose claim has gone, unless it is to be retained.
 func (s *simulator) reclaim(ctx context.Context, volume *corev1.PersistentVolume) error {
-	if volume.Annotations[provisionedAnnotation] != kubelet.Provisioner || volume.Status.Phase != corev1.VolumeReleased ||
-		volume.Spec.PersistentVolumeReclaimPolicy != corev1.PersistentVolumeReclaimDelete || volume.DeletionTimestamp != nil {
+	if !volumes.ToDelete(volume) {
 		return nil
 	}
 	return s.client.Delete(ctx, kube.Object{Kind: kube.Core(volumeKind, false), ObjectMeta: volume.ObjectMeta},

@@ -82,43 +82,65 @@ func follow[T metav1.Object, L kube.List](ctx context.Context, s *simulator, sou
 // mirrors may fill in any order.
 func (s *simulator) startWatches(ctx context.Context) {
 	core := s.client.CoreV1()
-	follow(ctx, s, core.Pods(""), &s.pods, func(pod *corev1.Pod, gone bool) {
-		if s.enqueue(podKind, pod); gone {
-			s.addresses.pods.release(string(pod.UID))
-		}
-	})
+	follow(ctx, s, core.Pods(""), &s.pods, s.podChanged)
 	follow(ctx, s, core.Nodes(), &s.nodes, func(node *corev1.Node, _ bool) {
 		s.enqueue(nodeKind, node)
+		s.queue.Add(task{kind: loansKind}, nil)
 		s.enqueuePods(metav1.NamespaceAll, func(pod *corev1.Pod) bool { return pod.Spec.NodeName == node.Name })
 	})
-	follow(ctx, s, s.client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource), &s.namespaces, func(namespace *metav1.PartialObjectMetadata, _ bool) {
+	follow(ctx, s, s.client.Metadata.Resource(kube.NamespaceKind().GroupVersionResource), &s.namespaces, func(namespace *metav1.PartialObjectMetadata, gone bool) {
+		s.states.note(namespace, gone)
 		s.enqueue(namespaceKind, namespace)
 		s.enqueuePods(namespace.Name, kubelet.Live)
+		s.enqueueClaims(namespace.Name)
 	})
-	for _, kind := range []string{kubelet.SecretKind, kubelet.ConfigMapKind} {
+	for _, kind := range []string{kubelet.SecretKind, kubelet.ConfigMapKind, kubelet.AccountKind} {
 		follow(ctx, s, s.client.Metadata.Resource(kube.Core(kind, true).GroupVersionResource), nil, func(object *metav1.PartialObjectMetadata, _ bool) {
 			s.enqueueWaitingFor(kind, object)
 		})
 	}
-	follow(ctx, s, core.PersistentVolumeClaims(""), &s.claims, func(claim *corev1.PersistentVolumeClaim, _ bool) {
-		s.enqueue(claimKind, claim)
-		s.enqueueWaitingFor(claimKind, claim)
-		// This is no timer of the queue's, or Settle would wait for it even if every pod has been scheduled.
-		if claim.Status.Phase == corev1.ClaimBound {
-			time.AfterFunc(reminderDelay, func() { s.enqueue(boundKind, claim) })
-		}
-	})
+	follow(ctx, s, core.PersistentVolumeClaims(""), &s.claims, s.claimChanged)
 	follow(ctx, s, core.PersistentVolumes(), &s.volumes, func(volume *corev1.PersistentVolume, _ bool) { s.enqueue(volumeKind, volume) })
-	follow(ctx, s, s.client.StorageV1().StorageClasses(), &s.classes, func(*storagev1.StorageClass, bool) {
-		for _, claim := range s.claims.list(metav1.NamespaceAll) {
-			s.enqueue(claimKind, claim)
-		}
-	})
+	follow(ctx, s, s.client.StorageV1().StorageClasses(), &s.classes, func(*storagev1.StorageClass, bool) { s.enqueueClaims(metav1.NamespaceAll) })
 	follow(ctx, s, core.Services(""), &s.services, func(service *corev1.Service, gone bool) {
 		if s.enqueue(serviceKind, service); gone {
 			s.addresses.balancers.release(string(service.UID))
 		}
 	})
+}
+
+func (s *simulator) podChanged(pod *corev1.Pod, gone bool) {
+	s.states.note(pod, gone)
+	s.enqueue(podKind, pod)
+	if len(borrowed(pod)) > 0 {
+		s.borrowers.update(pod, gone)
+		s.queue.Add(task{kind: loansKind}, nil)
+	}
+	if gone || kubelet.Finished(pod) {
+		s.unmount(pod)
+	}
+	if gone {
+		s.addresses.pods.release(string(pod.UID))
+	}
+}
+
+func (s *simulator) claimChanged(claim *corev1.PersistentVolumeClaim, gone bool) {
+	s.states.note(claim, gone)
+	s.enqueue(claimKind, claim)
+	s.enqueueWaitingFor(claimKind, claim)
+	if gone {
+		s.mounts.forget(claim.UID)
+	}
+	// This is no timer of the queue's, or Settle would wait for it even if every pod has been scheduled.
+	if claim.Status.Phase == corev1.ClaimBound {
+		time.AfterFunc(reminderDelay, func() { s.enqueue(boundKind, claim) })
+	}
+}
+
+func (s *simulator) enqueueClaims(namespace string) {
+	for _, claim := range s.claims.list(namespace) {
+		s.enqueue(claimKind, claim)
+	}
 }
 
 func (s *simulator) enqueuePods(namespace string, affected func(*corev1.Pod) bool) {
@@ -131,6 +153,6 @@ func (s *simulator) enqueuePods(namespace string, affected func(*corev1.Pod) boo
 
 func (s *simulator) enqueueWaitingFor(kind string, object metav1.Object) {
 	s.enqueuePods(object.GetNamespace(), func(pod *corev1.Pod) bool {
-		return slices.Contains(kubelet.References(pod), kubelet.Reference{Kind: kind, Name: object.GetName()}) && kubelet.MayStart(pod, kubelet.Ready)
+		return slices.Contains(kubelet.References(pod), kubelet.Reference{Kind: kind, Name: object.GetName()}) && kubelet.MayStart(pod, kubelet.Wish{})
 	})
 }

@@ -1,6 +1,7 @@
 package nodes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"slices"
@@ -9,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/apimachinery/pkg/runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
@@ -23,17 +25,8 @@ const (
 	schedulingPatience = 3 * time.Second
 )
 
-// podsOf returns the pod itself, or else the live pods that an object owns at any depth.
-func (s *simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube.Object, err error) {
-	if target.IsPod() {
-		pod, exists, err := s.client.Get(ctx, target.Kind, target.Namespace, target.Name, "")
-		if err != nil && ctx.Err() != nil {
-			err = LateError{Objects: []kube.Object{target}}
-		} else if err == nil && !exists {
-			err = errors.New("it does not exist; for a pod that a controller is yet to make, set the state of its workload")
-		}
-		return []kube.Object{pod}, err
-	}
+// podsOf returns the live pods that an object owns at any depth, as far as they have the containers that rules are limited to.
+func (s *simulator) podsOf(ctx context.Context, target kube.Object, rules kubelet.Rules) (pods []kube.Object, err error) {
 	var grown time.Time
 	most, patience := 0, siblingPatience
 	err = kube.Poll(ctx, func() (bool, error) {
@@ -45,11 +38,13 @@ func (s *simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube
 		}
 		target.UID = workload.GetUID()
 		owned, err := s.client.OwnedPods(ctx, target)
-		live := slices.DeleteFunc(owned, func(pod corev1.Pod) bool { return !kubelet.Live(&pod) })
-		if pods = objectsOf(live); err != nil {
+		if err != nil {
 			return false, err
-		} else if len(pods) == 0 {
-			return false, neverAnyPod(target, workload)
+		}
+		live := slices.DeleteFunc(owned, func(pod corev1.Pod) bool { return !kubelet.Live(&pod) })
+		pods = objectsOf(slices.DeleteFunc(slices.Clone(live), func(pod corev1.Pod) bool { return rules.Unmatched(pod.Spec) != nil }))
+		if len(pods) == 0 {
+			return false, cmp.Or(neverAnyMatch(workload, live, rules), neverAnyPod(target, workload))
 		}
 		if len(pods) > most {
 			most, grown, patience = len(pods), time.Now(), siblingPatience
@@ -65,6 +60,21 @@ func (s *simulator) podsOf(ctx context.Context, target kube.Object) (pods []kube
 		return nil, LateError{Objects: []kube.Object{target}}
 	}
 	return pods, err
+}
+
+// neverAnyMatch returns an error if the pods that a workload makes from now on will not fit the limits of rules.
+// An object that has no template is judged by a pod that it has.
+func neverAnyMatch(workload *unstructured.Unstructured, live []corev1.Pod, rules kubelet.Rules) error {
+	var spec corev1.PodSpec
+	template, _, _ := unstructured.NestedMap(workload.Object, "spec", "template", "spec")
+	switch err := runtime.DefaultUnstructuredConverter.FromUnstructured(template, &spec); {
+	case err == nil && len(spec.Containers) > 0:
+		return rules.Unmatched(spec)
+	case len(live) > 0:
+		return rules.Unmatched(live[0].Spec)
+	default:
+		return nil
+	}
 }
 
 // neverAnyPod returns an error if target will never have a live pod, so that waiting is of no use.

@@ -11,8 +11,8 @@ import (
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
+	"github.com/kcmenv/envtest-kcm/internal/volumes"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
@@ -59,7 +59,7 @@ func TestSettleWaitsForTheClustersShortTimers(t *testing.T) {
 			f.want(job.Status.Failed == 1, "the Job has failed", job.Status)
 		},
 		"the scheduler's polling of volumes": func(f *fixture) {
-			class := &storagev1.StorageClass{ObjectMeta: kit.Meta("", f.ns), Provisioner: kubelet.Provisioner, VolumeBindingMode: ptr.To(storagev1.VolumeBindingWaitForFirstConsumer)}
+			class := &storagev1.StorageClass{ObjectMeta: kit.Meta("", f.ns), Provisioner: volumes.Provisioner, VolumeBindingMode: ptr.To(storagev1.VolumeBindingWaitForFirstConsumer)}
 			set := kit.StatefulSet(f.ns, "db", 2)
 			set.Spec.VolumeClaimTemplates[0].Spec.StorageClassName = &class.Name
 			f.Add(class)

@@ -1,0 +1,146 @@
+package nodes
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"strings"
+
+	corev1 "k8s.io/api/core/v1"
+	"k8s.io/apimachinery/pkg/api/equality"
+	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
+
+	"github.com/kcmenv/envtest-kcm/internal/kubelet"
+)
+
+// A "loan" is an extended resource or a size of huge pages, such as a GPU, that the nodes from Start have
+// only while a pod asks for it, since such names cannot be known beforehand. There is no loan of what a
+// test has given to some node itself.
+
+// loanOf returns how much of a resource is lent, and whether it is of a kind that is.
+func loanOf(name corev1.ResourceName) (amount resource.Quantity, lendable bool) {
+	if strings.HasPrefix(string(name), corev1.ResourceHugePagesPrefix) {
+		return plentyOfBytes(), true
+	}
+	return plenty(), strings.Contains(string(name), "/")
+}
+
+func lendable(name corev1.ResourceName) bool {
+	_, lendable := loanOf(name)
+	return lendable
+}
+
+func lent(name corev1.ResourceName, amount resource.Quantity) bool {
+	loan, lendable := loanOf(name)
+	return lendable && amount.Equal(loan)
+}
+
+// borrowed returns the resources of which a pod needs a loan.
+func borrowed(pod *corev1.Pod) (names []corev1.ResourceName) {
+	for name := range kubelet.Requests(pod) {
+		if lendable(name) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// givenTo returns the resources that a test has given to a node itself, of the kinds that could be lent.
+func (s *simulator) givenTo(node *corev1.Node) (names []corev1.ResourceName) {
+	for name, amount := range withDefaults(node.Status.Allocatable, node.Status.Capacity) {
+		if lendable(name) && (!s.registered(node.Name) || !lent(name, amount)) {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+// dueLoans returns, for each of the nodes that has the wrong loans, a copy with the right ones.
+func (s *simulator) dueLoans(nodes []*corev1.Node) map[*corev1.Node]*corev1.Node {
+	wanted := sets.New[corev1.ResourceName]()
+	for _, pod := range s.borrowers.list(metav1.NamespaceAll) {
+		wanted.Insert(borrowed(pod)...)
+	}
+	for _, node := range nodes {
+		wanted.Delete(s.givenTo(node)...)
+	}
+	due := map[*corev1.Node]*corev1.Node{}
+	for _, node := range nodes {
+		capacity, allocatable := withLoans(node.Status.Capacity, wanted), withLoans(node.Status.Allocatable, wanted)
+		same := equality.Semantic.DeepEqual(capacity, node.Status.Capacity) && equality.Semantic.DeepEqual(allocatable, node.Status.Allocatable)
+		if s.registered(node.Name) && !same {
+			next := node.DeepCopy()
+			next.Status.Capacity, next.Status.Allocatable = capacity, allocatable
+			due[node] = next
+		}
+	}
+	return due
+}
+
+func withLoans(resources corev1.ResourceList, wanted sets.Set[corev1.ResourceName]) corev1.ResourceList {
+	next := withDefaults(resources, nil)
+	maps.DeleteFunc(next, lent)
+	for name := range wanted {
+		next[name], _ = loanOf(name)
+	}
+	return next
+}
+
+// currentlyDueLoans asks the API server if the mirror shows any, because that may still lack a node
+// which the test has made for its pod.
+func (s *simulator) currentlyDueLoans(ctx context.Context) (map[*corev1.Node]*corev1.Node, error) {
+	if len(s.dueLoans(s.nodes.list(""))) == 0 {
+		return nil, nil
+	}
+	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return nil, err
+	}
+	var nodes []*corev1.Node
+	for _, node := range list.Items {
+		nodes = append(nodes, &node)
+	}
+	return s.dueLoans(nodes), nil
+}
+
+// checkLoans restarts the scheduler if any loans are due, and lend then makes them while it is down.
+// A running scheduler would put every waiting pod on the first node that gets its loan.
+func (s *simulator) checkLoans(ctx context.Context) error {
+	due, err := s.currentlyDueLoans(ctx)
+	if len(due) == 0 {
+		return err
+	}
+	s.scheduler.Restart()
+	if err := s.scheduler.AwaitReady(ctx); err != nil {
+		return err
+	}
+	due, err = s.currentlyDueLoans(ctx)
+	if len(due) > 0 {
+		return errors.New("the nodes have not got their loans")
+	}
+	return err
+}
+
+// lend returns no error, because checkLoans sees what is left to do.
+func (s *simulator) lend(ctx context.Context) {
+	due, _ := s.currentlyDueLoans(ctx)
+	for node, next := range due {
+		if _, err := s.patchNode(ctx, node, next, "status"); err != nil && !lostRace(err) {
+			s.warnOfFailure(ctx, nodeKind, node, err)
+		}
+	}
+}
+
+// outbid reports whether the nodes from Start still have a loan of something that a test has given to a node.
+func (s *simulator) outbid(node *corev1.Node) bool {
+	for _, name := range s.givenTo(node) {
+		for _, other := range s.nodes.list("") {
+			if s.registered(other.Name) && lent(name, other.Status.Allocatable[name]) {
+				return true
+			}
+		}
+	}
+	return false
+}
