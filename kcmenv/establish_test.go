@@ -14,7 +14,6 @@ import (
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apiextensions-apiserver/pkg/client/clientset/clientset"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/util/version"
 	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -99,7 +98,7 @@ func TestNewCRDsAreEstablishedAsUnderEnvtestButWithNoDelay(t *testing.T) {
 			ClientConfig: &apiextensionsv1.WebhookClientConfig{URL: ptr.To("https://127.0.0.1:1"), CABundle: []byte("\n")}, ConversionReviewVersions: []string{"v1"},
 		}}
 		want := "InvalidCABundle"
-		if version.MustParse(kit.RealVersion(t)).Minor() < 31 {
+		if realMinor(t) < 31 {
 			want = "InitialNamesAccepted"
 		}
 		if _, verdict := awaitVerdict(t, env.Config, crd); verdict.Reason != want {

@@ -14,7 +14,6 @@ import (
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
-	"k8s.io/apimachinery/pkg/util/version"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
@@ -88,7 +87,7 @@ func TestExplainsNamespace(t *testing.T) {
 	held := []client.Object{c.Add(kit.Held(kit.Custom("Widget", ns, "cart"))), c.Add(kit.Claim(ns, "data")), c.Add(kit.BoundPod(ns, "db-0", "data"))}
 	c.Remove(namespace)
 	// From 1.33, nothing else is deleted while the pod remains.
-	if c.AwaitTerminating(held[2]); version.MustParse(kit.RealVersion(t)).Minor() < 33 {
+	if c.AwaitTerminating(held[2]); realMinor(t) < 33 {
 		c.AwaitTerminating(held...)
 	}
 	wantStuck(t, env, namespace,

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	corev1 "k8s.io/api/core/v1"
-	"k8s.io/apimachinery/pkg/util/version"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
@@ -18,7 +17,7 @@ import (
 
 func TestBothModesPassThroughTheSameStates(t *testing.T) {
 	t.Parallel()
-	podsFirst := version.MustParse(kit.RealVersion(t)).Minor() >= 33
+	podsFirst := realMinor(t) >= 33
 	for name, plane := range map[string]*shared{"stock": stock, "fast": fast} {
 		t.Run(name, func(t *testing.T) {
 			_, c, prefix := plane.use(t)

@@ -11,9 +11,12 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
+	"k8s.io/apimachinery/pkg/util/intstr"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
+	"sigs.k8s.io/yaml"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
@@ -137,4 +140,73 @@ func TestNodesDoNothingOnAnExistingCluster(t *testing.T) {
 	awaitUnready(t, env, c.Add(secretive), `secret "key" not found`)
 	kit.WantError(t, env.SetPodState(t.Context(), web, kcmenv.PodUnready), "existing cluster")
 	kit.WantError(t, env.SetNodeReady(t.Context(), "node-1", false), "existing cluster")
+}
+
+// k8s.io/endpointslice/utils.go, getEndpointPorts, leaves out a port whose name a pod lacks.
+func TestAServiceNeedsAnEndpointForEachPort(t *testing.T) {
+	env, c, ns := nodes.use(t)
+	pod, service := kit.Pod(ns, "web"), kit.Service(ns, "web")
+	pod.Spec.Containers[0].Ports = []corev1.ContainerPort{{Name: "http", ContainerPort: 8080}}
+	service.Spec.Ports = []corev1.ServicePort{{Name: "a", Port: 80, TargetPort: intstr.FromString("http")}, {Name: "b", Port: 81, TargetPort: intstr.FromString("metrics")}}
+	c.Add(pod)
+	awaitUnready(t, env, c.Add(service), `no ready endpoint for its port 81, because no ready pod has a TCP port named "metrics"`)
+	for range 10 {
+		kit.Must(t, c.Patch(t.Context(), service, strategic(`{"spec":{"ports":[{"port":81,"targetPort":"http"}]}}`)))
+		kit.Must(t, errors.Join(env.SetPodState(t.Context(), pod, kcmenv.PodReady), env.WaitForReady(t.Context(), service)))
+		// The slices do not show either of these yet.
+		kit.Must(t, c.Patch(t.Context(), service, strategic(`{"spec":{"ports":[{"port":81,"targetPort":"htp"}]}}`)))
+		kit.WantError(t, env.WaitForReady(briefly(t), service), `"htp"`)
+		kit.Must(t, env.SetPodState(t.Context(), pod, kcmenv.PodUnready))
+		kit.WantError(t, env.WaitForReady(briefly(t), service), "no ready endpoint")
+	}
+}
+
+// pkg/controller/deployment/progress.go, syncRolloutStatus.
+func TestWaitForReadyEndsAtAProgressDeadlineButNotAfterARollback(t *testing.T) {
+	env, c, ns := nodes.use(t)
+	web := kit.Deployment(ns, "web", 1)
+	web.Spec.ProgressDeadlineSeconds = ptr.To[int32](2)
+	kit.Must(t, errors.Join(env.SetPodState(t.Context(), kit.Namespace(ns), kcmenv.PodNoImage.ForImage("app:2")), env.WaitForReady(t.Context(), c.Add(web))))
+	for _, cure := range []func(){
+		func() { setImage(t, c, web, "app:1") },
+		func() { kit.Must(t, env.SetPodState(t.Context(), kit.Namespace(ns), kcmenv.PodReady)) },
+	} {
+		setImage(t, c, web, "app:2")
+		err := env.WaitForReady(t.Context(), web)
+		if kit.WantError(t, err, "has failed", "ProgressDeadlineExceeded", "ImagePullBackOff"); errors.Is(err, context.DeadlineExceeded) {
+			t.Errorf("it waited out its time: %v", err)
+		}
+		cure()
+		kit.Must(t, env.WaitForReady(t.Context(), web))
+	}
+}
+
+func TestBuiltInKindsNeedNoReadyCondition(t *testing.T) {
+	for name, cluster := range map[string]*shared{"without controllers": stock, "with controllers": nodes} {
+		t.Run(name, func(t *testing.T) {
+			env, c, ns := cluster.use(t)
+			objects := []client.Object{kit.Namespace(ns), kit.CRD("Widget")}
+			for _, content := range []string{
+				"apiVersion: v1, kind: ConfigMap", "apiVersion: v1, kind: ServiceAccount", "apiVersion: v1, kind: LimitRange", "apiVersion: v1, kind: Endpoints",
+				"apiVersion: v1, kind: Secret, type: kubernetes.io/service-account-token, metadata: {annotations: {kubernetes.io/service-account.name: default}}",
+				"apiVersion: v1, kind: ResourceQuota, spec: {hard: {pods: 1}}",
+				"apiVersion: rbac.authorization.k8s.io/v1, kind: Role", "apiVersion: coordination.k8s.io/v1, kind: Lease",
+				"apiVersion: networking.k8s.io/v1, kind: NetworkPolicy",
+				"apiVersion: networking.k8s.io/v1, kind: Ingress, spec: {defaultBackend: {service: {name: web, port: {number: 80}}}}",
+				"apiVersion: policy/v1, kind: PodDisruptionBudget, spec: {minAvailable: 1}",
+				"apiVersion: autoscaling/v2, kind: HorizontalPodAutoscaler, spec: {maxReplicas: 1, scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: web}}",
+			} {
+				object := &unstructured.Unstructured{}
+				kit.Must(t, yaml.Unmarshal([]byte("{"+content+"}"), object))
+				object.SetNamespace(ns)
+				object.SetName("web")
+				objects = append(objects, c.Add(object))
+			}
+			kit.Must(t, env.WaitForReady(t.Context(), objects...))
+			token := &corev1.Secret{ObjectMeta: kit.Meta(ns, "web")}
+			if c.WantPresent(token); len(token.Data) > 0 != (cluster == nodes) {
+				t.Errorf("the token's Secret has %d entries", len(token.Data))
+			}
+		})
+	}
 }

@@ -64,11 +64,15 @@ func TestAClassOfTheTestsBindsLateAndRetains(t *testing.T) {
 		VolumeBindingMode: ptr.To(storagev1.VolumeBindingWaitForFirstConsumer), ReclaimPolicy: ptr.To(corev1.PersistentVolumeReclaimRetain),
 	})
 	awaitUnready(t, env, claim, "binds only once a pod that uses the claim is scheduled")
-	pod := c.Add(podWithClaim(ns, "db", "data"))
-	kit.Must(t, env.WaitForReady(t.Context(), pod, claim))
+	pod := podWithClaim(ns, "db", "data")
+	pod.Spec.NodeSelector = map[string]string{corev1.LabelHostname: "node-3"}
+	pod.Spec.Containers[0].VolumeMounts, pod.Spec.Containers[0].VolumeDevices = nil, []corev1.VolumeDevice{{Name: "data", DevicePath: "/dev/data"}}
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(pod), claim))
 
 	c.WantPresent(claim)
 	volume := &corev1.PersistentVolume{ObjectMeta: kit.Meta("", claim.Spec.VolumeName)}
+	c.WantPresent(volume)
+	kit.WantText(t, fmt.Sprint(volume.Spec.NodeAffinity), "zone-3")
 	c.Remove(pod)
 	c.Remove(claim)
 	kit.Eventually(t, func() error {

@@ -14,6 +14,7 @@ import (
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/internal/volumes"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
+	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
 func (f *fixture) refresh(object client.Object) {
@@ -67,6 +68,25 @@ func TestSettleWaitsForTheClustersShortTimers(t *testing.T) {
 			f.settle()
 			f.refresh(set)
 			f.want(set.Status.ReadyReplicas == 2, "both pods are ready", set.Status)
+		},
+		"the stages of a claim's growth": func(f *fixture) {
+			claim := kit.Claim(f.ns, "data")
+			f.Add(claim)
+			f.settle()
+			f.Merge(claim, `{"spec":{"resources":{"requests":{"storage":"2Gi"}}}}`)
+			f.settle()
+			f.refresh(claim)
+			f.want(claim.Status.Capacity.Storage().String() == "2Gi", "the claim has grown", claim.Status)
+		},
+		"the provisioner's retry": func(f *fixture) {
+			clone := kit.Claim(f.ns, "clone")
+			clone.Spec.DataSource = &corev1.TypedLocalObjectReference{Kind: "PersistentVolumeClaim", Name: "data"}
+			f.Add(clone)
+			f.settle()
+			f.Add(kit.Claim(f.ns, "data"))
+			f.settle()
+			f.refresh(clone)
+			f.want(clone.Status.Phase == corev1.ClaimBound, "the clone is bound", clone.Status)
 		},
 		"minReadySeconds": func(f *fixture) {
 			web := kit.Deployment(f.ns, "web", 1)
@@ -130,4 +150,23 @@ func TestSettleWaitsForANewKindAndNotForAPausedCollector(t *testing.T) {
 	f.Remove(f.it())
 	f.settle()
 	f.WantPresent(child)
+}
+
+func TestALostNodeComesBackAfterTheReport(t *testing.T) {
+	env, c := useNodes(t)
+	f := fixtureOn(t, env, c, t.Name())
+	db := f.Add(kit.StatefulSet(f.ns, "db", 1))
+	f.settle()
+	lost := &corev1.Node{ObjectMeta: kit.Meta("", f.PodsOf(db)[0].Spec.NodeName)}
+	kcmtest.LoseNode(f.user, env, lost.Name)
+	f.wantPassing()
+	f.user.Errorf("the database has not failed over")
+	f.user.end()
+	f.wantFailure("db-0", "no kubelet has confirmed its deletion", "is unreachable")
+	f.refresh(lost)
+	f.want(len(lost.Spec.Taints) == 0, "the node is back", lost.Spec.Taints)
+
+	kcmtest.LoseNode(f.user, env, "node-9")
+	f.user.end()
+	f.wantFailure("kcmtest.LoseNode", "no such node", "node-1 to node-3")
 }

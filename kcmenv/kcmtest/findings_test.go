@@ -1,6 +1,7 @@
 package kcmtest_test
 
 import (
+	"context"
 	"errors"
 	"strings"
 	"testing"
@@ -8,6 +9,7 @@ import (
 
 	corev1 "k8s.io/api/core/v1"
 	apierrors "k8s.io/apimachinery/pkg/api/errors"
+	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/builder"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/predicate"
@@ -96,11 +98,16 @@ func TestTheWaitsSayWhatTheOperatorDid(t *testing.T) {
 		return p.Create(p.ctx, kit.Job(p.cm.Namespace, "backup"))
 	}))
 	held := f.Add(kit.Held(f.it()))
-	untended := f.Add(widget(f.ns, "untended"))
+	gadget := f.Add(widget(f.ns, "gadget"))
 	f.settle()
-	kit.WantError(t, f.env.WaitForReady(kit.Within(t, 0), untended), "is its controller running?")
-	err := f.env.WaitForReady(kit.Within(t, 0), held)
-	kit.WantError(t, err, `controller "c0" last reconciled it`, "ago, and returned no error")
+	kit.WantError(t, f.env.WaitForReady(kit.Within(t, 0), gadget), "is its controller running?")
+	kcmtest.Manager(f.user, f.env, nil, ctrl.Options{}, func(mgr ctrl.Manager) error {
+		idle := func(context.Context, ctrl.Request) (ctrl.Result, error) { return ctrl.Result{}, nil }
+		return ctrl.NewControllerManagedBy(mgr).For(widget("", "")).Complete(reconcile.Func(idle))
+	})
+	f.settle()
+	err := f.env.WaitForReady(kit.Within(t, 0), gadget)
+	kit.WantError(t, err, `controller "widget" last reconciled it`, "ago, and returned no error")
 	wantNone(t, err.Error(), "running?")
 
 	// The finalizer cannot create its Job in a namespace that is terminating.
@@ -130,7 +137,7 @@ func TestAMissingWatchIsNamed(t *testing.T) {
 			}
 			f.start(once(pass.addChild))
 			f.settle()
-			wantNone(t, f.env.WaitForReady(kit.Within(t, 0), f.it()).Error(), "Owns")
+			wantNone(t, f.env.WaitForDeletion(kit.Within(t, 0), f.it()).Error(), "Owns")
 			f.Merge(f.child(), `{"stringData":{"edited":"yes"}}`)
 			f.settle()
 			named := kit.Lacks(f.report(), "Secret "+f.ns+`/it changed after controller "c0" last reconciled ConfigMap`, "add Owns or Watches") == nil
