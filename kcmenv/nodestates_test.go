@@ -97,7 +97,9 @@ func TestLoseNode(t *testing.T) {
 		}
 		awaitUnready(t, env, db, "no kubelet has confirmed its deletion", "is unreachable")
 		awaitUnready(t, env, patient, "evicted only after its toleration of 3600 s")
-		awaitUnready(t, env, agent, "tolerates that for ever")
+		agents := c.PodsOf(agent)
+		stays := agents[slices.IndexFunc(agents, func(pod corev1.Pod) bool { return pod.Spec.NodeName == lost })]
+		awaitUnready(t, env, &stays, "tolerates that for ever")
 		dir := t.TempDir()
 		kit.Must(t, env.ExportLogs(dir))
 		kit.WantText(t, kit.ReadFile(t, filepath.Join(dir, "actions.log")), "LoseNode: pods default/db-0: deleted: its node "+lost+" is unreachable")

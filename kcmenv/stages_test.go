@@ -13,6 +13,7 @@ import (
 	"k8s.io/utils/ptr"
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
+	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
 
 const volumeState = "kcmenv/volume-state"
@@ -132,7 +133,11 @@ func TestAVolumeLiesInAZoneThatItsClassAllows(t *testing.T) {
 		t.Errorf("the pod is on %s", got)
 	}
 	awaitUnready(t, env, c.Add(picky), "Unschedulable")
-	awaitUnready(t, env, c.Add(bound(podWithClaim(ns, "placed", "data"), "node-1")), "MountVolume.NodeAffinity check failed")
+	kit.Must(t, env.DeleteAndWait(t.Context(), anywhere))
+	placed := c.Add(bound(podWithClaim(ns, "placed", "data"), "node-1"))
+	awaitUnready(t, env, placed, "MountVolume.NodeAffinity check failed")
+	kit.Must(t, env.SetPodState(t.Context(), placed, kcmenv.PodReady))
+	wantPod(t, c, placed, "Pending Ready=False ContainerCreating")
 }
 
 // The external-provisioner's pkg/controller/controller.go, getPVCSource and getSnapshotSource.

@@ -26,7 +26,8 @@ var safeSysctls = map[string]uint{
 	"net.ipv4.tcp_rmem": 32, "net.ipv4.tcp_wmem": 32, "net.ipv4.tcp_slow_start_after_idle": 37, "net.ipv4.tcp_notsent_lowat": 37,
 }
 
-// Scheduled reports whether kube-scheduler has bound a pod, and so has checked that it fits its node.
+// Scheduled reports whether kube-scheduler has bound a new pod, and so has checked that it fits its node.
+// Once a kubelet has written its status, every pod looks so.
 func Scheduled(pod *corev1.Pod) bool {
 	return pod.Spec.SchedulerName == corev1.DefaultSchedulerName && Condition(pod.Status, corev1.PodScheduled).Status == corev1.ConditionTrue
 }

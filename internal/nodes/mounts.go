@@ -10,6 +10,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -84,7 +85,7 @@ func (m *mounts) offline(claim *corev1.PersistentVolumeClaim) bool {
 }
 
 // mount gives a pod its claims, or returns why its node cannot have one of them.
-func (s *simulator) mount(ctx context.Context, pod *corev1.Pod, node *corev1.Node, found kubelet.Found) (*kubelet.Warning, error) {
+func (s *simulator) mount(ctx context.Context, pod *corev1.Pod, node *corev1.Node, found kubelet.Found) (_ *kubelet.Warning, err error) {
 	var claims []*corev1.PersistentVolumeClaim
 	for _, reference := range kubelet.References(pod) {
 		if claim := found[reference].Claim; claim != nil {
@@ -92,11 +93,12 @@ func (s *simulator) mount(ctx context.Context, pod *corev1.Pod, node *corev1.Nod
 		}
 	}
 	for _, claim := range claims {
-		if kubelet.Scheduled(pod) {
-			break
+		volume, seen := s.volumes.get("", claim.Spec.VolumeName)
+		if !seen {
+			volume, err = s.client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
 		}
-		volume, err := s.client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
-		if err != nil {
+		// A test may have written by hand that its claim is bound, to no volume at all.
+		if client.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
 		if !volumes.Reaches(node, volume) {
