@@ -37,10 +37,10 @@ func TestDatabase(t *testing.T) {
 		}
 	})
 
-	t.Run("a rollout stalls on a missing image, and recovers", func(t *testing.T) {
+	t.Run("a rollout stalls until its image is published", func(t *testing.T) {
 		f := newFixture(t, env, Spec{})
 		namespace := &corev1.Namespace{ObjectMeta: metav1.ObjectMeta{Name: f.namespace}}
-		suite.Must(t, env.SetPodState(t.Context(), namespace, kcmenv.PodNoImage))
+		suite.Must(t, env.SetPodState(t.Context(), namespace, kcmenv.PodNoImage.ForImage("db:2")))
 		suite.Must(t, f.client.Patch(t.Context(), f.db, client.RawPatch(types.MergePatchType, []byte(`{"spec":{"image":"db:2"}}`))))
 		kcmtest.Settle(t, env)
 		f.wantCondition("RollingOut", "2 of 3")
@@ -70,7 +70,7 @@ func TestDatabase(t *testing.T) {
 	t.Run("a lost node degrades it until the node is back", func(t *testing.T) {
 		f := newFixture(t, env, Spec{})
 		node := f.pod("db-0").Spec.NodeName
-		suite.Must(t, env.SetNodeReady(t.Context(), node, false))
+		kcmtest.LoseNode(t, env, node)
 		kcmtest.Settle(t, env)
 		f.wantCondition("Degraded", "of 3")
 
