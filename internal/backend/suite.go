@@ -113,6 +113,11 @@ func (s *Suite) TakeBaseline(ctx context.Context) error {
 	return err
 }
 
+// Relist brings some resources up to date in the baseline that TakeBaseline has just taken.
+func (s *Suite) Relist(ctx context.Context, resources ...string) error {
+	return s.currentBaseline().Relist(ctx, s.local.controllers.Client, resources...)
+}
+
 // TakeLaunchersBaseline is TakeBaseline for a cluster that another launcher is setting up.
 func (s *Suite) TakeLaunchersBaseline(ctx context.Context) error {
 	baseline, err := sweep.TakeLaunchersBaseline(ctx, s.local.controllers.Client)

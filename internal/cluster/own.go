@@ -2,7 +2,6 @@ package cluster
 
 import (
 	"context"
-	"slices"
 
 	"golang.org/x/sync/errgroup"
 
@@ -41,20 +40,31 @@ func (s *ownStart) startPlane(ctx context.Context) error {
 // startControllers starts the controllers and takes the baseline. Where it can, it does both at
 // once, because the controllers spend most of their start waiting.
 func (s *ownStart) startControllers(ctx context.Context) error {
-	group, ctx := errgroup.WithContext(ctx)
-	if s.controllersCreateObjects() {
+	group, both := errgroup.WithContext(ctx)
+	// The caller's flags may make the controllers create other things too, such as a lease.
+	if len(s.config.Manager.Args.AsStrings(nil)) > 0 {
 		group.SetLimit(1)
 	}
-	group.Go(func() error { return take(ctx, s.controllers.Launch, s.nodes.AwaitStart) })
-	group.Go(func() error { return s.backend.TakeBaseline(ctx) })
-	return group.Wait()
+	group.Go(func() error { return take(both, s.controllers.Launch, s.nodes.AwaitStart) })
+	group.Go(func() error { return s.backend.TakeBaseline(both) })
+	if err := group.Wait(); err != nil {
+		return err
+	}
+	return s.local.Own().Relist(ctx, s.setUpByControllers()...)
 }
 
-// controllersCreateObjects reports whether the controllers may create objects as they start, which
-// belong in the baseline. The caller's flags may make them create service accounts or a lease.
-func (s *ownStart) controllersCreateObjects() bool {
-	creators := []string{controllers.ServiceAccount, controllers.RootCAPublisher}
-	return len(s.config.Manager.Args.AsStrings(nil)) > 0 || slices.ContainsFunc(creators, s.choice.Selection.Has)
+// setUpByControllers returns the resources that the controllers write as they start. What they write belongs in the baseline.
+func (s *ownStart) setUpByControllers() (resources []string) {
+	for controller, resource := range map[string]string{
+		controllers.ServiceAccount:         "serviceaccounts",
+		controllers.RootCAPublisher:        "configmaps",
+		controllers.ClusterRoleAggregation: "clusterroles.rbac.authorization.k8s.io",
+	} {
+		if s.choice.Selection.Has(controller) {
+			resources = append(resources, resource)
+		}
+	}
+	return resources
 }
 
 // offer accepts guests if the kcmenv command started the cluster. A cluster that a test

@@ -35,7 +35,7 @@ func (c *Client) Referenced(ctx context.Context, pod *corev1.Pod) (kubelet.Found
 		if client.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
-		if err == nil && (content.Claim == nil || content.Claim.Status.Phase == corev1.ClaimBound && content.Claim.Spec.VolumeName != "") {
+		if err == nil && (content.Claim == nil || content.Claim.Spec.VolumeName != "") {
 			found[reference] = content
 		}
 	}

@@ -124,6 +124,23 @@ func takeBaseline(ctx context.Context, client *kube.Client, wanted func(kube.Kin
 	return b, nil
 }
 
+// Relist has a new baseline hold some resources as they are now.
+func (b *Baseline) Relist(ctx context.Context, client *kube.Client, resources ...string) error {
+	b.mu.Lock()
+	kinds := slices.DeleteFunc(slices.Collect(maps.Keys(b.lists)), func(kind kube.Kind) bool { return !slices.ContainsFunc(resources, kind.Is) })
+	b.mu.Unlock()
+	lists, failures := client.ListJSON(ctx, kinds)
+	if len(failures) > 0 {
+		return failures[0]
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	for i, list := range lists {
+		b.lists[kinds[i]] = list
+	}
+	return ctx.Err()
+}
+
 func newBaseline() *Baseline {
 	return &Baseline{
 		unlisted: sets.New[schema.GroupResource](), lists: map[kube.Kind][]byte{},
