@@ -127,13 +127,22 @@ func TestAStateWaitsForThePodsReplacement(t *testing.T) {
 	c.Remove(pod)
 	kit.WantError(t, env.SetPodState(briefly(t), pod, kcmenv.PodPending), "has not reached the state Pending", kit.Finalizer)
 
-	// Pending can be reached only if the call gets to the new pod before its kubelet does.
-	steered := make(chan error)
-	go func() { steered <- env.SetPodState(t.Context(), kit.Pod(ns, "db-0"), kcmenv.PodPending) }()
+	// Pending can be reached only if the call gets to a new pod before its kubelet does.
+	names, steered := []string{"db-0", "a", "b", "c"}, make(chan error)
+	for _, name := range names {
+		go func() { steered <- env.SetPodState(t.Context(), kit.Pod(ns, name), kcmenv.PodPending) }()
+	}
 	kit.WantError(t, env.SetPodState(briefly(t), kit.Pod(ns, "absent"), kcmenv.PodReady), "does not exist", "deadline exceeded")
 	c.Release(pod)
-	kit.Must(t, <-steered)
-	wantPod(t, c, pod, "Pending Ready=False ContainerCreating")
+	for _, name := range names[1:] {
+		c.Add(bound(kit.Pod(ns, name), "node-1"))
+	}
+	for range names {
+		kit.Must(t, <-steered)
+	}
+	for _, name := range names {
+		wantPod(t, c, kit.Pod(ns, name), "Pending Ready=False ContainerCreating")
+	}
 }
 
 func TestAMistypedStateReleasesNothing(t *testing.T) {

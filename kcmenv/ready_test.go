@@ -9,8 +9,10 @@ import (
 
 	appsv1 "k8s.io/api/apps/v1"
 	corev1 "k8s.io/api/core/v1"
+	discoveryv1 "k8s.io/api/discovery/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
+	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/intstr"
@@ -150,15 +152,20 @@ func TestAServiceNeedsAnEndpointForEachPort(t *testing.T) {
 	service.Spec.Ports = []corev1.ServicePort{{Name: "a", Port: 80, TargetPort: intstr.FromString("http")}, {Name: "b", Port: 81, TargetPort: intstr.FromString("metrics")}}
 	c.Add(pod)
 	awaitUnready(t, env, c.Add(service), `no ready endpoint for its port 81, because no ready pod has a TCP port named "metrics"`)
-	for range 10 {
-		kit.Must(t, c.Patch(t.Context(), service, strategic(`{"spec":{"ports":[{"port":81,"targetPort":"http"}]}}`)))
-		kit.Must(t, errors.Join(env.SetPodState(t.Context(), pod, kcmenv.PodReady), env.WaitForReady(t.Context(), service)))
-		// The slices do not show either of these yet.
-		kit.Must(t, c.Patch(t.Context(), service, strategic(`{"spec":{"ports":[{"port":81,"targetPort":"htp"}]}}`)))
-		kit.WantError(t, env.WaitForReady(briefly(t), service), `"htp"`)
-		kit.Must(t, env.SetPodState(t.Context(), pod, kcmenv.PodUnready))
-		kit.WantError(t, env.WaitForReady(briefly(t), service), "no ready endpoint")
-	}
+	kit.Must(t, c.Patch(t.Context(), service, strategic(`{"spec":{"ports":[{"port":81,"targetPort":"http"}]}}`)))
+	kit.Must(t, env.WaitForReady(t.Context(), service))
+
+	// This stands for a slice that its controller has yet to bring up to date.
+	c.Add(&discoveryv1.EndpointSlice{
+		ObjectMeta:  metav1.ObjectMeta{Namespace: ns, Name: "stale", Labels: map[string]string{discoveryv1.LabelServiceName: "web"}},
+		AddressType: discoveryv1.AddressTypeIPv4, Endpoints: []discoveryv1.Endpoint{{Addresses: []string{current(t, c, pod).Status.PodIP}}},
+		Ports: []discoveryv1.EndpointPort{{Name: ptr.To("a")}, {Name: ptr.To("b")}},
+	})
+	kit.Must(t, env.SetPodState(t.Context(), pod, kcmenv.PodUnready))
+	kit.WantError(t, env.WaitForReady(briefly(t), service), "no ready endpoint")
+	kit.Must(t, env.SetPodState(t.Context(), pod, kcmenv.PodReady))
+	kit.Must(t, c.Patch(t.Context(), service, strategic(`{"spec":{"ports":[{"port":81,"targetPort":"htp"}]}}`)))
+	kit.WantError(t, env.WaitForReady(briefly(t), service), `"htp"`)
 }
 
 // pkg/controller/deployment/progress.go, syncRolloutStatus.

@@ -204,7 +204,7 @@ func TestNext(t *testing.T) {
 		{"Always", "memory=1Gi memory=2Gi", "Running True running+"},
 		{"Always", "start debug", "Running True running+ running"},
 		{"Always", "start debug pod=Exited:2,container=debug", "Running True running+ exit2"},
-		{"Never init second all-on-42", "start pod=Exited:42,container=app wait", "Running True exit0+x1(0) running+x1(42) running+x1(137)"},
+		{"Never init second all-on-42", "start pod=Exited:42,container=app", "Running True exit0+x1(0) running+x1(42) running+x1(137)"},
 		{"Never init second all-on-42", "start pod=Exited:1,container=app", "Running ContainersNotReady exit0+ exit1 running+"},
 
 		// pkg/kubelet/kubelet_pods.go, getPhase.

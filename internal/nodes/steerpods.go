@@ -66,9 +66,9 @@ func (s *simulator) annotateOnArrival(ctx context.Context, wish Wish, journal *J
 		if err != nil {
 			return false, err
 		}
-		if predecessor := s.awaitsReplacement(pod, wish.Rules); predecessor != nil {
-			late = predecessor
-			return false, nil
+		late = s.awaitsReplacement(pod, wish.Rules)
+		if late != nil {
+			return false, nil //nolint:nilerr // It is an error only if it lasts.
 		}
 		late = LateError{Objects: []kube.Object{podObject(pod)}}
 		return unlessRaced(true, s.annotatePod(ctx, pod, wish.Rules, journal))

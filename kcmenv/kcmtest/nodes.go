@@ -16,15 +16,14 @@ func LoseNode(t T, env *kcmenv.Environment, name string) {
 	}
 	ctx, cancel := limit(t, c)
 	defer cancel()
-	c.BeforeUse()
 	err := c.LoseNode(ctx, name)
 	// A call that fails may have got as far as the node.
 	t.Cleanup(func() {
 		t.Helper()
+		// If the test has failed, this first gathers the report, as any use of the environment does.
 		if !stillThere(env, c) {
 			return
 		}
-		c.BeforeUse()
 		ctx, cancel := limit(t, c)
 		defer cancel()
 		if problem := c.RecoverNode(ctx, name); problem != nil && err == nil {
