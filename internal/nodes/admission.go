@@ -26,40 +26,46 @@ func (s *simulator) findRefusals(ctx context.Context, pod *corev1.Pod, node *cor
 	if !unchecked && !kubelet.Resizing(pod) {
 		return nil
 	}
-	// Ask the API server, because a rejection cannot be undone.
 	node, err := s.client.CoreV1().Nodes().Get(ctx, node.Name, metav1.GetOptions{})
 	if err != nil {
 		return err
 	}
-	admitted, err := s.admittedBefore(ctx, pod, node)
-	if err != nil {
+	if unchecked {
+		in.Rejection, err = s.refusal(ctx, pod, node, kubelet.Misfit)
 		return err
 	}
-	if unchecked {
-		in.Rejection = kubelet.Misfit(pod, node, admitted)
-		return nil
-	}
-	in.ResizeRefusal = kubelet.RefuseResize(pod, node, admitted)
+	in.ResizeRefusal, err = s.refusal(ctx, pod, node, kubelet.RefuseResize)
 	if in.ResizeRefusal != nil {
 		s.lookAgain(podKind, pod)
 	}
-	return nil
+	return err
 }
 
-// admittedBefore returns the other pods that a node has, or that it is about to take because they came first.
-func (s *simulator) admittedBefore(ctx context.Context, pod *corev1.Pod, node *corev1.Node) (admitted []*corev1.Pod, _ error) {
+// A check returns why a node that has admitted some pods refuses another, or nil.
+type check func(pod *corev1.Pod, node *corev1.Node, admitted []*corev1.Pod) *kubelet.Warning
+
+// refusal believes the mirror only if that shows room. A rejection cannot be undone, so the API server must agree to it.
+func (s *simulator) refusal(ctx context.Context, pod *corev1.Pod, node *corev1.Node, refuse check) (*kubelet.Warning, error) {
+	if refuse(pod, node, s.admittedBefore(pod, node, s.pods.list(metav1.NamespaceAll))) == nil {
+		return nil, nil
+	}
 	list, err := s.client.CoreV1().Pods("").List(ctx, onNode(node.Name))
 	if err != nil {
 		return nil, err
 	}
+	return refuse(pod, node, s.admittedBefore(pod, node, pointers(list.Items))), nil
+}
+
+// admittedBefore returns those of others that a node has, or is about to take because they came before pod.
+func (s *simulator) admittedBefore(pod *corev1.Pod, node *corev1.Node, others []*corev1.Pod) (admitted []*corev1.Pod) {
 	var earlier []*corev1.Pod
-	for _, other := range list.Items {
+	for _, other := range others {
 		switch {
-		case other.UID == pod.UID || kubelet.Finished(&other):
-		case !kubelet.New(&other) || kubelet.Scheduled(&other):
-			admitted = append(admitted, &other)
-		case byVersion(&other, pod) < 0:
-			earlier = append(earlier, &other)
+		case other.UID == pod.UID || other.Spec.NodeName != node.Name || kubelet.Finished(other):
+		case !kubelet.New(other) || kubelet.Scheduled(other):
+			admitted = append(admitted, other)
+		case byVersion(other, pod) < 0:
+			earlier = append(earlier, other)
 		}
 	}
 	slices.SortFunc(earlier, byVersion)
@@ -68,7 +74,7 @@ func (s *simulator) admittedBefore(ctx context.Context, pod *corev1.Pod, node *c
 			admitted = append(admitted, other)
 		}
 	}
-	return admitted, nil
+	return admitted
 }
 
 func byVersion(a, b *corev1.Pod) int {

@@ -98,11 +98,7 @@ func (s *simulator) currentlyDueLoans(ctx context.Context) (map[*corev1.Node]*co
 	if err != nil {
 		return nil, err
 	}
-	var nodes []*corev1.Node
-	for _, node := range list.Items {
-		nodes = append(nodes, &node)
-	}
-	return s.dueLoans(nodes), nil
+	return s.dueLoans(pointers(list.Items)), nil
 }
 
 // checkLoans restarts the scheduler if any loans are due, and lend then makes them while it is down.

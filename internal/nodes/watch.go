@@ -62,6 +62,14 @@ func (m *mirror[T]) update(object T, gone bool) {
 	}
 }
 
+// pointers gives the items of a list the form that a mirror's have.
+func pointers[T corev1.Pod | corev1.Node](items []T) (all []*T) {
+	for i := range items {
+		all = append(all, &items[i])
+	}
+	return all
+}
+
 // follow watches source in the background. For each change it updates m, unless that is nil,
 // and then calls changed.
 func follow[T metav1.Object, L kube.List](ctx context.Context, s *simulator, source kube.Source[L], m *mirror[T], changed func(object T, gone bool)) {
