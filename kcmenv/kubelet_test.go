@@ -116,8 +116,9 @@ func TestAHostNetworkPodHasItsNodesAddresses(t *testing.T) {
 		{Type: corev1.NodeInternalIP, Address: "127.0.0.3"}, {Type: corev1.NodeInternalIP, Address: "::1"},
 	}
 	pod := bound(kit.Pod("default", "agent"), "dual")
-	pod.Spec.HostNetwork = true
-	kit.Must(t, env.WaitForReady(t.Context(), c.Add(dual), c.Add(pod)))
+	// It comes before its node, and must not be judged by labels that the node is yet to get.
+	pod.Spec.HostNetwork, pod.Spec.OS = true, &corev1.PodOS{Name: corev1.Linux}
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(pod), c.Add(dual)))
 	status := current(t, c, pod).Status
 	if got := fmt.Sprint(status.PodIPs, status.HostIPs); got != "[{127.0.0.2} {::1}] [{127.0.0.2} {::1}]" {
 		t.Errorf("got the addresses %s", got)

@@ -95,6 +95,8 @@ func TestALimitThatFitsNothingIsAnError(t *testing.T) {
 	kit.WantError(t, env.SetPodState(t.Context(), pod, kcmenv.PodExited(1).ForContainer("init")), `container "init" has finished`, "before the pod is created")
 	kit.WantError(t, env.SetPodState(t.Context(), pod, kcmenv.PodUnready.ForImage("")), `"" is not an image`)
 	kit.WantError(t, env.SetPodState(t.Context(), pod, ""), "the state is empty")
+	kit.Must(t, env.SetPodState(t.Context(), pod, kcmenv.PodCrashing.ForContainer("app")))
+	kit.WantError(t, env.SetPodState(t.Context(), pod, kcmenv.PodExited(2)), "overruled by its state CrashLoopBackOff container=app")
 	annotate(c, pod, "kcmenv/pod-state", "Unready container=ap")
 	c.AwaitWarning(pod, "InvalidAnnotation", "no container matches")
 }

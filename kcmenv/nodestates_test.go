@@ -144,4 +144,15 @@ func TestGPUsAreLentEvenlyAndOnlyWhileTheyAreWanted(t *testing.T) {
 	pair := kit.Deployment("default", "pair", 2)
 	pair.Spec.Template.Spec.Containers[0].Resources.Limits = gpu
 	awaitUnready(t, env, c.Add(pair), "1 of 2 replicas are ready", "5 Insufficient example.com/gpu")
+
+	// Kubernetes' own way to advertise a resource is to patch only the capacity.
+	c.Remove(pair)
+	c.Remove(single)
+	kcmtest.Settle(t, env)
+	n := node("node-1")
+	kit.Must(t, c.Status().Patch(t.Context(), n, strategic(`{"status":{"capacity":{"example.com/gpu":"1"}}}`)))
+	kcmtest.Settle(t, env)
+	if c.WantPresent(n); !n.Status.Allocatable["example.com/gpu"].Equal(gpu["example.com/gpu"]) {
+		t.Errorf("the node has %v", n.Status.Allocatable)
+	}
 }

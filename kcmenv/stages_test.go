@@ -14,6 +14,7 @@ import (
 
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
+	"github.com/kcmenv/envtest-kcm/kcmenv/kcmtest"
 )
 
 const volumeState = "kcmenv/volume-state"
@@ -96,13 +97,21 @@ func TestAStateHoldsOrFailsEachStageOfAClaim(t *testing.T) {
 
 // pkg/volume/util/operationexecutor/node_expander.go runs only for a pod's volume.
 func TestAFileSystemGrowsOnlyWhileItIsMounted(t *testing.T) {
-	env, c, ns := nodes.use(t)
+	env, c := spareNodes.take(t)
+	const ns = "default"
 	claim, pod := kit.Claim(ns, "data"), podWithClaim(ns, "db", "data")
 	kit.Must(t, env.WaitForReady(t.Context(), c.Add(claim), c.Add(pod)))
 	kit.Must(t, env.DeleteAndWait(t.Context(), pod))
 	grow(c, claim, "2Gi")
 	awaitUnready(t, env, claim, "Waiting for user to (re-)start a pod")
-	kit.Must(t, env.WaitForReady(t.Context(), c.Add(podWithClaim(ns, "db", "data")), claim))
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(bound(podWithClaim(ns, "db", "data"), "node-1")), claim))
+
+	kit.Must(t, env.SetNodeReady(t.Context(), "node-1", false))
+	grow(c, claim, "3Gi")
+	kcmtest.Settle(t, env)
+	awaitClaim(t, c, claim, "2Gi Resizing FileSystemResizePending")
+	kit.Must(t, env.SetNodeReady(t.Context(), "node-1", true))
+	awaitClaim(t, c, claim, "3Gi")
 }
 
 // pkg/controller/volume/attachdetach/reconciler/reconciler.go, reportMultiAttachError.
@@ -114,10 +123,22 @@ func TestADiskIsOnOneNodeAtATime(t *testing.T) {
 	kit.Must(t, env.WaitForReady(t.Context(), c.Add(disk), c.Add(shared), c.Add(first), c.Add(beside),
 		c.Add(bound(podWithClaim(ns, "here", "shared"), "node-1")), c.Add(bound(podWithClaim(ns, "there", "shared"), "node-2"))))
 	second := c.Add(bound(podWithClaim(ns, "second", "disk"), "node-2"))
-	awaitUnready(t, env, second, "FailedAttachVolume: Multi-Attach error", "first")
+	awaitUnready(t, env, second, "FailedAttachVolume: Multi-Attach error", "already used by pod(s)")
 	c.Remove(first)
 	c.Remove(beside)
 	kit.Must(t, env.WaitForReady(t.Context(), second))
+}
+
+// pkg/volume/util/operationexecutor/operation_generator.go, GenerateMountVolumeFunc, and
+// pkg/kubelet/volumemanager/populator/desired_state_of_world_populator.go, getPVCExtractPV.
+func TestAKubeletChecksTheClaimsOfAPodThatBypassedTheScheduler(t *testing.T) {
+	env, c, ns := nodes.use(t)
+	single, unbound := kit.Claim(ns, "single"), kit.Claim(ns, "unbound")
+	single.Spec.AccessModes, unbound.Spec.VolumeName = []corev1.PersistentVolumeAccessMode{corev1.ReadWriteOncePod}, "absent"
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(single), c.Add(bound(podWithClaim(ns, "first", "single"), "node-1"))))
+	awaitUnready(t, env, c.Add(bound(podWithClaim(ns, "second", "single"), "node-1")), "already in use by another pod")
+	c.Add(unbound)
+	awaitUnready(t, env, c.Add(bound(podWithClaim(ns, "third", "unbound"), "node-1")), `"unbound" is not found or not bound`)
 }
 
 // pkg/scheduler/framework/plugins/volumebinding, and pkg/volume/util/operationexecutor/operation_generator.go, checkNodeAffinity.

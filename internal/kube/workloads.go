@@ -35,11 +35,17 @@ func (c *Client) Referenced(ctx context.Context, pod *corev1.Pod) (kubelet.Found
 		if client.IgnoreNotFound(err) != nil {
 			return nil, err
 		}
-		if err == nil && (content.Claim == nil || content.Claim.Spec.VolumeName != "") {
+		if err == nil && (content.Claim == nil || bound(content.Claim)) {
 			found[reference] = content
 		}
 	}
 	return found, nil
+}
+
+// bound also goes by the binder's annotation, as the scheduler does, because the phase follows a moment later.
+func bound(claim *corev1.PersistentVolumeClaim) bool {
+	completed := metav1.HasAnnotation(claim.ObjectMeta, "pv.kubernetes.io/bind-completed") && claim.Status.Phase != corev1.ClaimLost
+	return claim.Spec.VolumeName != "" && (completed || claim.Status.Phase == corev1.ClaimBound)
 }
 
 // contentOf relies on a typed client's returning an empty object along with an error.

@@ -103,11 +103,25 @@ func Requests(pod *corev1.Pod) corev1.ResourceList {
 	return requests
 }
 
+// allocated is like Requests, but leaves out a resize that has not been granted.
+func allocated(pod *corev1.Pod) corev1.ResourceList {
+	granted := corev1.Pod{Spec: pod.Spec}
+	granted.Spec.InitContainers, granted.Spec.Containers = nil, nil
+	s := newStep(pod, Inputs{ResizeRefusal: &Warning{}})
+	for _, c := range s.inits {
+		granted.Spec.InitContainers = append(granted.Spec.InitContainers, c.spec)
+	}
+	for _, c := range s.apps {
+		granted.Spec.Containers = append(granted.Spec.Containers, c.spec)
+	}
+	return Requests(&granted)
+}
+
 // outOfRoom passes over a resource that the node does not list, as a kubelet does for extended resources.
 func outOfRoom(pod *corev1.Pod, node *corev1.Node, admitted []*corev1.Pod) *Warning {
 	used := map[corev1.ResourceName]int64{}
 	for _, other := range admitted {
-		for name, amount := range Requests(other) {
+		for name, amount := range allocated(other) {
 			used[name] += units(name, amount)
 		}
 	}

@@ -33,7 +33,9 @@ func TestAdmission(t *testing.T) {
 		noMemory = "status: {conditions: [{type: MemoryPressure, status: 'True'}]}"
 		noDisk   = "status: {conditions: [{type: DiskPressure, status: 'True'}]}"
 	)
-	neighbour := podWith(t, "spec: {containers: [{ports: [{hostPort: 80, hostIP: 127.0.0.2}], resources: {requests: {cpu: 1}}}]}")
+	neighbour := podWith(t, "spec: {containers: [{name: app, ports: [{hostPort: 80, hostIP: 127.0.0.2}], resources: {requests: {cpu: 100}}}]}")
+	// It has asked for a resize that was refused.
+	neighbour.Status = podWith(t, "status: {containerStatuses: [{name: app, resources: {requests: {cpu: 1}}}]}").Status
 	for _, test := range []struct{ pod, node, want string }{
 		{"", "", ""},
 		// pkg/kubelet/sysctl/allowlist.go and safe_sysctls.go.

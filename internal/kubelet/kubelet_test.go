@@ -229,6 +229,8 @@ func TestNext(t *testing.T) {
 		{"Always", "namespace=ImagePullBackOff,image=app:2 image=app:2", "Running ContainersNotReady ImagePullBackOff"},
 		{"Always", "namespace=ImagePullBackOff,image=app:2 image=app:2 image=app:1", "Running True running+x1(0)"},
 		{"Always second", "namespace=ImagePullBackOff,image=second namespace=Exited:0", "Pending ContainersNotReady running+x1(0) ImagePullBackOff"},
+		{"Always", "start namespace=ImagePullBackOff,image=app:1 namespace=Unready", "Running ContainersNotReady running"},
+		{"Always", "pod=Unready,container=app pod=Manual delete", "Running ContainersNotReady running"},
 		{"Always second", "pod=Unready pod=Ready,container=app", "Running ContainersNotReady running+ running"},
 		{"Always second", "pod=Unready,image=app:1 pod=CrashLoopBackOff,container=app", "Running ContainersNotReady CrashLoopBackOffx1(1) running+"},
 		{"Always second", "pod=Unready,image=app:1,container=second", "Running True running+ running+"},

@@ -37,39 +37,55 @@ func (w Wish) Manual(pod *corev1.Pod) bool {
 	return slices.ContainsFunc(newStep(pod, Inputs{Wish: w}).all, func(c *container) bool { return c.order.State == Manual })
 }
 
-// orderFor returns a container's order. One that cannot reach the state that is asked for stays as it is.
+// orderFor returns a container's order. One that can reach none of the states that are asked for stays as it is.
 func (w Wish) orderFor(c *container) Order {
-	var order Order
-	order.Rule, order.Own = w.Own.ruleFor(c)
-	if !order.Own {
-		order.Rule, order.Inherited = w.OfNamespace.ruleFor(c)
+	rules := w.Own.rankedFor(c)
+	own := len(rules) > 0
+	if !own {
+		rules = w.OfNamespace.rankedFor(c)
 	}
-	switch {
-	case order.State == "":
+	if len(rules) == 0 {
 		return Order{Rule: Rule{State: Ready}}
-	case c.cannotReach(order.Rule) != nil:
-		return Order{Rule: Rule{State: c.shownState()}}
-	default:
-		return order
 	}
+	for _, rule := range rules {
+		if c.cannotReach(rule) == nil {
+			return Order{Rule: rule, Own: own, Inherited: !own}
+		}
+	}
+	return Order{Rule: Rule{State: c.shownState()}}
 }
 
-// ruleFor returns the latest limited rule that covers a container, or else the one with no limit.
-func (rs Rules) ruleFor(c *container) (_ Rule, found bool) {
+// rankedFor returns the limited rules that cover a container, the latest first, and then the one with no limit.
+func (rs Rules) rankedFor(c *container) (ranked Rules) {
 	for _, rule := range slices.Backward(rs) {
 		if rule.Limited() && rule.covers(c) {
-			return rule, true
+			ranked = append(ranked, rule)
 		}
 	}
 	i := slices.IndexFunc(rs, func(rule Rule) bool { return !rule.Limited() })
 	switch {
 	case i < 0:
-		return Rule{}, false
+		return ranked
+	case rs[i].State == Manual:
+		return Rules{rs[i]}
 	case rs[i].covers(c) || rs[i].State == Pending:
-		return rs[i], true
+		return append(ranked, rs[i])
 	default:
-		return Rule{State: Ready}, true
+		return append(ranked, Rule{State: Ready})
 	}
+}
+
+// Overruled returns an error if, once rules are added to a pod's own, no container would follow one of them.
+func (rs Rules) Overruled(pod *corev1.Pod, own Rules) error {
+	all := newStep(pod, Inputs{Wish: Wish{Own: own.With(rs...)}}).all
+	for _, rule := range rs {
+		covered := only(all, rule.covers)
+		overruled := only(covered, func(c *container) bool { return c.order.Own && c.order.Rule != rule })
+		if len(covered) > 0 && len(overruled) == len(covered) {
+			return fmt.Errorf("the state %s would be overruled by its state %s; give it the same limit, or clear that with %s first", rule, overruled[0].order, Ready)
+		}
+	}
+	return nil
 }
 
 func (r Rule) covers(c *container) bool {

@@ -49,9 +49,11 @@ func borrowed(pod *corev1.Pod) (names []corev1.ResourceName) {
 
 // givenTo returns the resources that a test has given to a node itself, of the kinds that could be lent.
 func (s *simulator) givenTo(node *corev1.Node) (names []corev1.ResourceName) {
-	for name, amount := range withDefaults(node.Status.Allocatable, node.Status.Capacity) {
-		if lendable(name) && (!s.registered(node.Name) || !lent(name, amount)) {
-			names = append(names, name)
+	for _, resources := range []corev1.ResourceList{node.Status.Capacity, node.Status.Allocatable} {
+		for name, amount := range resources {
+			if lendable(name) && (!s.registered(node.Name) || !lent(name, amount)) {
+				names = append(names, name)
+			}
 		}
 	}
 	return names

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"slices"
-	"strings"
 	"sync"
 
 	corev1 "k8s.io/api/core/v1"
@@ -30,32 +29,45 @@ type mount struct {
 	name, node string
 }
 
-// take mounts a pod's claims, or none of them if another node has one to itself.
-func (m *mounts) take(pod *corev1.Pod, claims []*corev1.PersistentVolumeClaim) *kubelet.Warning {
+// A boundClaim is a claim with its volume.
+type boundClaim struct {
+	*corev1.PersistentVolumeClaim
+	volume *corev1.PersistentVolume
+}
+
+// take mounts a pod's claims, or none of them if another node or pod has one to itself.
+func (m *mounts) take(pod *corev1.Pod, claims []boundClaim) *kubelet.Warning {
 	m.mu.Lock()
 	defer m.mu.Unlock()
+	own := mount{pod: pod.UID, name: pod.Name, node: pod.Spec.NodeName}
 	for _, claim := range claims {
-		var users []string
 		for _, other := range m.byClaim[claim.UID] {
-			if other.node != pod.Spec.NodeName && volumes.Exclusive(claim) {
-				users = append(users, other.name)
+			if refusal := own.clash(other, claim); refusal != nil {
+				return refusal
 			}
-		}
-		if len(users) > 0 {
-			const format = "Multi-Attach error for volume %q Volume is already used by pod(s) %s"
-			return &kubelet.Warning{Reason: "FailedAttachVolume", Message: fmt.Sprintf(format, claim.Spec.VolumeName, strings.Join(users, ", "))}
 		}
 	}
 	if m.byClaim == nil {
 		m.byClaim = map[types.UID][]mount{}
 	}
-	own := mount{pod: pod.UID, name: pod.Name, node: pod.Spec.NodeName}
 	for _, claim := range claims {
 		if !slices.Contains(m.byClaim[claim.UID], own) {
 			m.byClaim[claim.UID] = append(m.byClaim[claim.UID], own)
 		}
 	}
 	return nil
+}
+
+func (m mount) clash(other mount, claim boundClaim) *kubelet.Warning {
+	switch name := claim.Spec.VolumeName; {
+	case other.node != m.node && volumes.Exclusive(claim.volume):
+		return &kubelet.Warning{Reason: "FailedAttachVolume", Message: fmt.Sprintf("Multi-Attach error for volume %q Volume is already used by pod(s) %s", name, other.name)}
+	case other != m && slices.Contains(claim.Spec.AccessModes, corev1.ReadWriteOncePod):
+		const format = "MountVolume.SetUp failed for volume %q : volume uses the ReadWriteOncePod access mode and is already in use by another pod"
+		return &kubelet.Warning{Reason: "FailedMount", Message: fmt.Sprintf(format, name)}
+	default:
+		return nil
+	}
 }
 
 // release reports whether a pod had anything mounted.
@@ -76,46 +88,55 @@ func (m *mounts) forget(claim types.UID) {
 	delete(m.byClaim, claim)
 }
 
-// offline reports whether a claim has been mounted, and so has a file system, but is not mounted now.
-func (m *mounts) offline(claim *corev1.PersistentVolumeClaim) bool {
+// of returns a claim's mounts, and whether it has ever had one.
+func (m *mounts) of(claim types.UID) (_ []mount, ever bool) {
 	m.mu.Lock()
 	defer m.mu.Unlock()
-	all, formatted := m.byClaim[claim.UID]
-	return formatted && len(all) == 0
+	all, ever := m.byClaim[claim]
+	return slices.Clone(all), ever
+}
+
+// offline reports whether a claim has been mounted, and so has a file system, but no working kubelet has it mounted now.
+func (s *simulator) offline(claim *corev1.PersistentVolumeClaim) bool {
+	all, formatted := s.mounts.of(claim.UID)
+	return formatted && !slices.ContainsFunc(all, func(m mount) bool {
+		node, _ := s.nodes.get("", m.node)
+		return kubelet.Idle(m.node, node) == nil
+	})
 }
 
 // mount gives a pod its claims, or returns why its node cannot have one of them.
-func (s *simulator) mount(ctx context.Context, pod *corev1.Pod, node *corev1.Node, found kubelet.Found) (_ *kubelet.Warning, err error) {
-	var claims []*corev1.PersistentVolumeClaim
+func (s *simulator) mount(ctx context.Context, pod *corev1.Pod, node *corev1.Node, found kubelet.Found) (*kubelet.Warning, error) {
+	var claims []boundClaim
 	for _, reference := range kubelet.References(pod) {
-		if claim := found[reference].Claim; claim != nil {
-			claims = append(claims, claim)
+		claim := found[reference].Claim
+		if claim == nil {
+			continue
 		}
-	}
-	for _, claim := range claims {
-		volume, seen := s.volumes.get("", claim.Spec.VolumeName)
-		if !seen {
-			volume, err = s.client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
-		}
-		// A test may have written by hand that its claim is bound, to no volume at all.
-		if client.IgnoreNotFound(err) != nil {
+		volume, err := s.volumeOf(ctx, claim)
+		if err != nil {
 			return nil, err
 		}
 		if !volumes.Reaches(node, volume) {
 			const format = "MountVolume.NodeAffinity check failed for volume %q : no matching NodeSelectorTerms"
 			return &kubelet.Warning{Reason: "FailedMount", Message: fmt.Sprintf(format, volume.Name)}, nil
 		}
+		claims = append(claims, boundClaim{claim, volume})
 	}
-	if refusal := s.mounts.take(pod, claims); refusal != nil {
-		return refusal, nil
-	}
+	refusal := s.mounts.take(pod, claims)
 	if len(claims) > 0 && s.hasEnded(ctx, pod) {
 		s.unmount(pod) // No later event would.
 	}
-	for _, claim := range claims {
-		s.enqueue(claimKind, claim)
+	return refusal, nil
+}
+
+// volumeOf returns an empty volume if there is none. A test may have written by hand that its claim is bound.
+func (s *simulator) volumeOf(ctx context.Context, claim *corev1.PersistentVolumeClaim) (*corev1.PersistentVolume, error) {
+	if volume, seen := s.volumes.get("", claim.Spec.VolumeName); seen {
+		return volume, nil
 	}
-	return nil, nil
+	volume, err := s.client.CoreV1().PersistentVolumes().Get(ctx, claim.Spec.VolumeName, metav1.GetOptions{})
+	return volume, client.IgnoreNotFound(err)
 }
 
 // hasEnded reports whether the watch may already have shown that a pod has finished or gone.

@@ -58,7 +58,7 @@ func (s *simulator) syncNode(ctx context.Context, node *corev1.Node) error {
 		s.warnOfAnnotation(ctx, nodeKind, node, kubelet.NodeAnnotation, problem)
 	}
 	// A new node is ready only once its resources are what limits the pods that ask for them.
-	if kubelet.NodeCondition(node.Status, corev1.NodeReady).Type == "" && s.outbid(node) {
+	if !setUp(node) && s.outbid(node) {
 		s.queue.AddAfter(taskFor(nodeKind, node), loanPause, false, nil)
 		return nil
 	}
@@ -82,6 +82,11 @@ func (s *simulator) syncNode(ctx context.Context, node *corev1.Node) error {
 	next.Status = wanted.Status
 	_, err = s.patchNode(ctx, tainted, next, "status")
 	return err
+}
+
+// setUp reports whether a node has got its labels and its status, by which its pods are judged.
+func setUp(node *corev1.Node) bool {
+	return node.Labels[corev1.LabelOSStable] != "" && kubelet.NodeCondition(node.Status, corev1.NodeReady).Type != ""
 }
 
 // patchNode writes the difference between two versions of a node, unless the node has changed since

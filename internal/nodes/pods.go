@@ -77,7 +77,7 @@ func (s *simulator) syncPod(ctx context.Context, pod *corev1.Pod) (*corev1.Pod, 
 }
 
 func (s *simulator) planFor(ctx context.Context, pod *corev1.Pod, node *corev1.Node, wish kubelet.Wish) (plan, error) {
-	if wish.Manual(pod) {
+	if wish.Manual(pod) || !setUp(node) {
 		return plan{Outcome: kubelet.Unchanged(pod)}, nil
 	}
 	if state, _ := kubelet.StateOf(node); state != kubelet.NodeReady {

@@ -1,6 +1,7 @@
 package nodes
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -129,7 +130,7 @@ func (s *simulator) steerWorkload(ctx context.Context, wish Wish, journal *Journ
 }
 
 func (s *simulator) annotatePod(ctx context.Context, pod *corev1.Pod, rules kubelet.Rules, journal *Journal) error {
-	if err := rules.Unreachable(pod); err != nil {
+	if err := cmp.Or(rules.Unreachable(pod), rules.Overruled(pod, s.states.of(pod).pods)); err != nil {
 		return err
 	}
 	if err := s.awaitKubelet(ctx, pod); err != nil && !(kubelet.Wish{Own: rules}).Manual(pod) {

@@ -131,7 +131,7 @@ func (s *simulator) change(ctx context.Context, claim *corev1.PersistentVolumeCl
 	if !exists || class.Provisioner != volumes.Provisioner {
 		return nil
 	}
-	c := volumes.Change{Claim: claim.DeepCopy(), Volume: volume.DeepCopy(), State: state, Offline: s.mounts.offline(claim), Now: now()}
+	c := volumes.Change{Claim: claim.DeepCopy(), Volume: volume.DeepCopy(), State: state, Offline: s.offline(claim), Now: now()}
 	if name := ptr.Deref(claim.Spec.VolumeAttributesClassName, ""); name != "" && volumes.Modifying(claim) {
 		_, err := s.driverOf(ctx, name)
 		if client.IgnoreNotFound(err) != nil {
@@ -141,7 +141,7 @@ func (s *simulator) change(ctx context.Context, claim *corev1.PersistentVolumeCl
 	}
 	c.Grow()
 	c.Modify()
-	if c.ClassMissing {
+	if c.ClassMissing || c.Offline {
 		s.lookAgain(claimKind, claim)
 	}
 	if c.Warning != nil {

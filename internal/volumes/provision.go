@@ -11,6 +11,7 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	storagev1 "k8s.io/api/storage/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/component-helpers/scheduling/corev1/nodeaffinity"
 	"k8s.io/utils/ptr"
 
@@ -32,10 +33,10 @@ func Ours(claim *corev1.PersistentVolumeClaim) bool {
 	return claim.Annotations[provisionerAnnotation] == Provisioner
 }
 
-// Exclusive reports whether a claim's volume is simulated, and can be attached to only one node at a time.
-func Exclusive(claim *corev1.PersistentVolumeClaim) bool {
-	modes := claim.Spec.AccessModes
-	return Ours(claim) && !slices.Contains(modes, corev1.ReadWriteMany) && !slices.Contains(modes, corev1.ReadOnlyMany)
+// Exclusive reports whether a volume is simulated, and can be attached to only one node at a time.
+func Exclusive(volume *corev1.PersistentVolume) bool {
+	modes, driver := volume.Spec.AccessModes, ptr.Deref(volume.Spec.CSI, corev1.CSIPersistentVolumeSource{}).Driver
+	return driver == Driver && !slices.Contains(modes, corev1.ReadWriteMany) && !slices.Contains(modes, corev1.ReadOnlyMany)
 }
 
 // ToDelete reports whether a volume is simulated, has lost its claim, and is not to be retained.
@@ -71,43 +72,59 @@ func New(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, nod
 	if ptr.Deref(claim.Spec.VolumeAttributesClassName, "") != "" {
 		volume.Spec.VolumeAttributesClassName = claim.Spec.VolumeAttributesClassName
 	}
-	if place := placeFor(claim, class, node); len(place) > 0 {
-		volume.Spec.NodeAffinity = &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{
-			NodeSelectorTerms: []corev1.NodeSelectorTerm{{MatchExpressions: place}},
-		}}
+	places := class.AllowedTopologies
+	if Exclusive(volume) {
+		places = onePlace(places, node, turnOf(claim.Name))
 	}
+	volume.Spec.NodeAffinity = affinityFor(places)
 	return volume
 }
 
-// placeFor returns where a volume lies. A disk lies in one place, and storage that nodes share may be
-// used wherever its class allows. With neither a node nor a topology to go by, the volume is everywhere:
-// a zone picked at random would keep pods from the nodes that they ask for.
-func placeFor(claim *corev1.PersistentVolumeClaim, class *storagev1.StorageClass, node *corev1.Node) (place []corev1.NodeSelectorRequirement) {
-	var terms []corev1.TopologySelectorLabelRequirement
-	turn := turnOf(claim.Name)
-	allowed := slices.DeleteFunc(slices.Clone(class.AllowedTopologies), func(term corev1.TopologySelectorTerm) bool {
-		return node != nil && slices.ContainsFunc(term.MatchLabelExpressions, func(e corev1.TopologySelectorLabelRequirement) bool {
-			return !slices.Contains(e.Values, node.Labels[e.Key])
-		})
-	})
-	switch {
-	case len(allowed) > 0:
-		terms = allowed[turn%len(allowed)].MatchLabelExpressions
-	case node != nil && Exclusive(claim) && node.Labels[corev1.LabelTopologyZone] != "":
-		terms = []corev1.TopologySelectorLabelRequirement{{Key: corev1.LabelTopologyZone}}
+// onePlace returns where a disk lies: at its node, or else in the allowed place whose turn it is. With neither to
+// go by, it returns nil, which is everywhere. A zone picked at random would keep pods from the nodes that they ask for.
+func onePlace(allowed []corev1.TopologySelectorTerm, node *corev1.Node, turn int) []corev1.TopologySelectorTerm {
+	if node != nil {
+		return placeOf(node, allowed)
 	}
-	for _, term := range terms {
-		values := term.Values
-		switch {
-		case !Exclusive(claim):
-		case node != nil:
-			values = []string{node.Labels[term.Key]}
-		default:
-			values = []string{values[turn%len(values)]}
+	if len(allowed) == 0 {
+		return nil
+	}
+	place := allowed[turn%len(allowed)].DeepCopy()
+	for i, label := range place.MatchLabelExpressions {
+		place.MatchLabelExpressions[i].Values = []string{label.Values[turn%len(label.Values)]}
+	}
+	return []corev1.TopologySelectorTerm{*place}
+}
+
+// placeOf returns a node's zone, and its other labels that a class's topology names.
+func placeOf(node *corev1.Node, allowed []corev1.TopologySelectorTerm) []corev1.TopologySelectorTerm {
+	keys := sets.New(corev1.LabelTopologyZone)
+	for _, term := range allowed {
+		for _, label := range term.MatchLabelExpressions {
+			keys.Insert(label.Key)
 		}
-		place = append(place, corev1.NodeSelectorRequirement{Key: term.Key, Operator: corev1.NodeSelectorOpIn, Values: values})
 	}
-	return place
+	var place corev1.TopologySelectorTerm
+	for _, key := range sets.List(keys.Intersection(sets.KeySet(node.Labels))) {
+		place.MatchLabelExpressions = append(place.MatchLabelExpressions, corev1.TopologySelectorLabelRequirement{Key: key, Values: []string{node.Labels[key]}})
+	}
+	if len(place.MatchLabelExpressions) == 0 {
+		return nil
+	}
+	return []corev1.TopologySelectorTerm{place}
+}
+
+func affinityFor(places []corev1.TopologySelectorTerm) *corev1.VolumeNodeAffinity {
+	if len(places) == 0 {
+		return nil
+	}
+	terms := make([]corev1.NodeSelectorTerm, len(places))
+	for i, place := range places {
+		for _, label := range place.MatchLabelExpressions {
+			terms[i].MatchExpressions = append(terms[i].MatchExpressions, corev1.NodeSelectorRequirement{Key: label.Key, Operator: corev1.NodeSelectorOpIn, Values: label.Values})
+		}
+	}
+	return &corev1.VolumeNodeAffinity{Required: &corev1.NodeSelector{NodeSelectorTerms: terms}}
 }
 
 // turnOf returns a number that is consecutive for the claims of a StatefulSet's pods, so that they are

@@ -21,7 +21,6 @@ var states = []volumes.State{volumes.Ready, volumes.Pending, volumes.Provisionin
 
 func boundClaim(name string) *corev1.PersistentVolumeClaim {
 	claim := kit.Claim("shop", name)
-	claim.Annotations = map[string]string{"volume.kubernetes.io/storage-provisioner": volumes.Provisioner}
 	claim.Status = corev1.PersistentVolumeClaimStatus{Phase: corev1.ClaimBound, Capacity: claim.Spec.Resources.Requests.DeepCopy()}
 	return claim
 }
@@ -58,12 +57,15 @@ func TestWhereAVolumeLies(t *testing.T) {
 		{"db-0", corev1.ReadWriteOnce, zones, nil, "[a]"},
 		{"db-1", corev1.ReadWriteOnce, zones, nil, "[b]"},
 		{"db-0", corev1.ReadWriteMany, zones, inB, "[a b]"},
+		{"db-0", corev1.ReadWriteMany, append(zones, zones...), nil, "[a b][a b]"},
 		{"db-0", corev1.ReadWriteMany, nil, inB, ""},
 	} {
 		claim, got := boundClaim(test.claim), ""
 		claim.Spec.AccessModes = []corev1.PersistentVolumeAccessMode{test.mode}
 		if affinity := volumes.New(claim, &storagev1.StorageClass{AllowedTopologies: test.allowed}, test.node).Spec.NodeAffinity; affinity != nil {
-			got = fmt.Sprint(affinity.Required.NodeSelectorTerms[0].MatchExpressions[0].Values)
+			for _, term := range affinity.Required.NodeSelectorTerms {
+				got += fmt.Sprint(term.MatchExpressions[0].Values)
+			}
 		}
 		if got != test.want {
 			t.Errorf("%+v: got %q", test, got)
