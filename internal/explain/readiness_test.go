@@ -1,12 +1,15 @@
 package explain
 
 import (
+	"net/http"
+	"net/http/httptest"
 	"strings"
 	"testing"
 
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
+	"k8s.io/client-go/rest"
 	"sigs.k8s.io/yaml"
 
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
@@ -144,4 +147,15 @@ func TestCausesThatNeedNoRequest(t *testing.T) {
 		s := parse(t, test.kind, test.content)
 		kit.WantText(t, newDiagnosis(test.cluster).cause(t.Context(), s, judge(s)), test.want)
 	}
+}
+
+func TestAStartingBinderIsNotBlamedForAMissingClass(t *testing.T) {
+	server := httptest.NewServer(http.NotFoundHandler())
+	defer server.Close()
+	client, err := kube.NewClient(&rest.Config{Host: server.URL})
+	kit.Must(t, err)
+	cluster := clusterWhere(controllers.Starting, true, false)
+	cluster.Client = client
+	s := parse(t, "v1 PersistentVolumeClaim", "spec: {storageClassName: glacier}")
+	kit.WantText(t, newDiagnosis(cluster).cause(t.Context(), s, judge(s)), `its StorageClass "glacier" does not exist`)
 }

@@ -132,7 +132,8 @@ func (c *Component) launch(ctx context.Context, prepare func(context.Context) Ru
 func (c *Component) restartAfterOutages(lifetime context.Context) {
 	classes := c.spec.Client.Metadata.Resource(schedulingv1.SchemeGroupVersion.WithResource("priorityclasses"))
 	kube.Follow(lifetime, classes, func(*metav1.PartialObjectMetadata, bool) {}, func(err error) {
-		if kube.Unreachable(err) {
+		// A server that is restarted at once takes the request, and answers it while it is still starting.
+		if kube.Unreachable(err) || !c.spec.Client.Healthy(lifetime) {
 			c.Restart()
 		}
 	})
