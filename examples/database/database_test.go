@@ -70,7 +70,7 @@ func TestDatabase(t *testing.T) {
 	t.Run("a lost node degrades it until the node is back", func(t *testing.T) {
 		f := newFixture(t, env, Spec{})
 		node := f.pod("db-0").Spec.NodeName
-		kcmtest.LoseNode(t, env, node)
+		suite.Must(t, env.SetNodeReady(t.Context(), node, false))
 		kcmtest.Settle(t, env)
 		f.wantCondition("Degraded", "of 3")
 

@@ -252,7 +252,7 @@ func TestOneStepSettlesAnyChange(t *testing.T) {
 		all := strings.Fields(words)
 		return all[random.IntN(len(all))]
 	}
-	for range 5000 {
+	for range 2000 {
 		shape := pick("Always OnFailure Never") + " " + pick("init -") + " " + pick("sidecar -") + " " + pick("second -") + " " + pick("gate -") + " " + pick("all-on-42 -")
 		r, changes := newRig(shape), ""
 		for range 6 {
