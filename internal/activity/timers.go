@@ -64,7 +64,7 @@ func (l *look) waiting(ctx context.Context) (string, error) {
 	l.before.changes = l.tally().changes
 	finders := []func(context.Context) error{
 		l.findRetries, l.findNewKinds, l.findNamespaces, l.findPods, l.findClaims, l.findEndpoints,
-		l.findJobs, l.findCronJobs, l.findProgressDeadlines, l.findUnavailable, l.findEvictions,
+		l.findJobs, l.findCronJobs, l.findProgressDeadlines, l.findUnavailable,
 	}
 	for _, find := range finders {
 		if err := find(ctx); err != nil {

@@ -12,7 +12,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/utils/ptr"
 
-	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
 
@@ -119,40 +118,4 @@ func (l *look) findReadyPods(ctx context.Context, owner metav1.Object, minReady 
 		}
 	}
 	return err
-}
-
-// findEvictions adds the end of a pod's toleration of its node's NoExecute taint.
-func (l *look) findEvictions(ctx context.Context) error {
-	if !l.Status(controllers.TaintEviction).Runs() {
-		return nil
-	}
-	nodes, err := covered[*corev1.Node](ctx, l, "nodes", l.Client.CoreV1().Nodes())
-	nodes = slices.DeleteFunc(nodes, func(node *corev1.Node) bool { return len(node.Spec.Taints) == 0 })
-	if len(nodes) == 0 {
-		return err
-	}
-	pods, err := covered[*corev1.Pod](ctx, l, "pods", l.Client.CoreV1().Pods(""))
-	for _, node := range nodes {
-		for _, pod := range pods {
-			if pod.Spec.NodeName == node.Name && pod.DeletionTimestamp == nil {
-				l.addEviction(pod, kubelet.EvictionOf(pod, node))
-			}
-		}
-	}
-	return err
-}
-
-func (l *look) addEviction(pod *corev1.Pod, eviction *kubelet.Eviction) {
-	what := named("Pod", pod) + " is about to be evicted by a taint"
-	switch {
-	case eviction == nil:
-	case eviction.Taint.TimeAdded != nil:
-		// The controller counts from when it has seen both.
-		l.addAt(what, *eviction.Taint.TimeAdded, eviction.Seconds)
-		if eviction.Taint.TimeAdded.Before(&pod.CreationTimestamp) {
-			l.addAt(what, pod.CreationTimestamp, eviction.Seconds)
-		}
-	case eviction.Seconds <= int64(Horizon/time.Second):
-		l.addAfterChange(what, time.Duration(eviction.Seconds)*time.Second, pod.Namespace, "nodes", "pods")
-	}
 }

@@ -28,7 +28,6 @@ const (
 	NodeLifecycle          = "node-lifecycle-controller"
 	EndpointSlice          = "endpointslice-controller"
 	ResourceQuota          = "resourcequota-controller"
-	TaintEviction          = "taint-eviction-controller"
 
 	storageMigrator = "storage-version-migrator-controller"
 	suffix          = "-controller"
@@ -83,7 +82,7 @@ var aliases = map[string][]string{
 	"statefulset-controller":                      nil,
 	storageMigrator:                               {"svm"},
 	"storageversion-garbage-collector-controller": {"storage-version-gc"},
-	TaintEviction:                                 nil,
+	"taint-eviction-controller":                   nil,
 	"token-cleaner-controller":                    {"tokencleaner"},
 	"ttl-after-finished-controller":               nil,
 	"ttl-controller":                              nil,
@@ -125,7 +124,7 @@ func (c Catalog) Presets() []Preset {
 	}}
 	if c.nodes {
 		endpoints := []string{"endpoints-controller", EndpointSlice, "endpointslice-mirroring-controller"}
-		basic.Controllers = slices.Concat(basic.Controllers, accounts.Controllers, workloads.Controllers, storage.Controllers, endpoints, []string{TaintEviction})
+		basic.Controllers = slices.Concat(basic.Controllers, accounts.Controllers, workloads.Controllers, storage.Controllers, endpoints)
 	}
 	return []Preset{basic, accounts, storage, workloads}
 }

@@ -12,7 +12,6 @@ import (
 	"k8s.io/utils/ptr"
 
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
-	"github.com/kcmenv/envtest-kcm/internal/controllers"
 	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -66,7 +65,7 @@ func (d *diagnosis) heldCause(ctx context.Context, pod *corev1.Pod) string {
 		node = decode[corev1.Node](s)
 	}
 	if err := kubelet.Idle(pod.Spec.NodeName, node); err != nil {
-		return withDetail(err.Error(), d.evictionCause(pod, node))
+		return withDetail(err.Error(), evictionCause(pod, node))
 	}
 	// A state that cannot be read has a Warning Event of its own.
 	var wish kubelet.Wish
@@ -91,15 +90,13 @@ func (d *diagnosis) namespaceAnnotation(ctx context.Context, namespace, name str
 }
 
 // evictionCause says why a pod has not been evicted from a node that is down, or returns "".
-func (d *diagnosis) evictionCause(pod *corev1.Pod, node *corev1.Node) string {
+func evictionCause(pod *corev1.Pod, node *corev1.Node) string {
 	if !kubelet.Simulated(node) || pod.DeletionTimestamp != nil {
 		return ""
 	}
-	switch eviction, status := kubelet.EvictionOf(pod, node), d.Status(controllers.TaintEviction); {
+	switch eviction := kubelet.EvictionOf(pod, node); {
 	case eviction == nil:
 		return "it tolerates that for ever, so it is not evicted"
-	case !status.Runs():
-		return "it is not evicted, because " + controllers.TaintEviction + " " + status.String()
 	case eviction.Seconds == kubelet.DefaultToleration:
 		return fmt.Sprintf("it is evicted only after its default toleration of %d s, and %s", eviction.Seconds, cure.EvictNow)
 	default:

@@ -35,8 +35,11 @@ func (s *simulator) tendPod(ctx context.Context, pod *corev1.Pod) error {
 	if deadline, has := kubelet.Deadline(pod); has && time.Now().Before(deadline) {
 		s.queue.AddAfter(taskFor(podKind, pod), time.Until(deadline), false, nil)
 	}
-	_, err := s.syncPod(ctx, pod)
-	return err
+	synced, err := s.syncPod(ctx, pod)
+	if err != nil {
+		return err
+	}
+	return s.evictWhenDue(ctx, synced)
 }
 
 // A plan is what the kubelet is about to do for a pod.

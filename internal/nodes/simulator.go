@@ -72,10 +72,11 @@ type simulator struct {
 	// borrowers holds the pods that need a loan.
 	borrowers mirror[*corev1.Pod]
 
-	watches []*watch
-	states  states
-	mounts  mounts
-	awaited awaited
+	watches    []*watch
+	states     states
+	mounts     mounts
+	awaited    awaited
+	countdowns countdowns
 
 	// queue stands in front of ready, from which the workers take their tasks.
 	queue   track.Queue[task]

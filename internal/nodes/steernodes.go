@@ -8,7 +8,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
-	"github.com/kcmenv/envtest-kcm/internal/deletions"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
 )
@@ -36,22 +35,7 @@ func (s *simulator) steerNode(ctx context.Context, wish Wish, journal *Journal) 
 	if node == nil {
 		return err
 	}
-	return s.withPods(ctx, metav1.NamespaceAll, onNode(name), func(pod *corev1.Pod) error { return s.evict(ctx, pod, node) })
-}
-
-// evict does now what the taint-eviction controller would once a pod's default toleration has run out.
-// A pod that has chosen a toleration of its own is left to that controller.
-func (s *simulator) evict(ctx context.Context, pod *corev1.Pod, node *corev1.Node) error {
-	eviction := kubelet.EvictionOf(pod, node)
-	if pod.DeletionTimestamp != nil || eviction == nil || eviction.Seconds != 0 && eviction.Seconds != kubelet.DefaultToleration {
-		return nil
-	}
-	pod.Status = kubelet.BeforeEviction(pod, now())
-	if _, err := s.client.CoreV1().Pods(pod.Namespace).UpdateStatus(ctx, pod, metav1.UpdateOptions{}); err != nil {
-		return err
-	}
-	action := deletions.Action{Actor: "LoseNode", Verb: deletions.Deleted, Reason: fmt.Sprintf("its node %s is unreachable", node.Name)}
-	return s.client.Delete(deletions.Announce(ctx, action), podObject(pod), metav1.DeleteOptions{})
+	return s.withPods(ctx, metav1.NamespaceAll, onNode(name), func(pod *corev1.Pod) error { return s.evictEarly(ctx, pod, node) })
 }
 
 // currentNode reads a node from the API server, and waits until the mirror has the same version. It

@@ -129,6 +129,7 @@ func (s *simulator) podChanged(pod *corev1.Pod, gone bool) {
 	}
 	if gone {
 		s.addresses.pods.release(string(pod.UID))
+		s.countdowns.cancel(pod.UID)
 	}
 }
 
