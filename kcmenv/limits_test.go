@@ -111,6 +111,10 @@ func TestSteppingThroughARolloutByName(t *testing.T) {
 	}
 	kit.Must(t, env.WaitForReady(t.Context(), db))
 
+	kit.Eventually(t, func() error {
+		err := env.SetPodState(briefly(t), kit.Pod(ns, "db-0"), kcmenv.PodReady.ForImage("app:2"))
+		return kit.Lacks(fmt.Sprint(err), "has not been replaced", `"app" with the image "app:1"`)
+	})
 	setImage(t, c, db, "app:2")
 	for i := 2; i >= 0; i-- {
 		pod := kit.Pod(ns, fmt.Sprint("db-", i))
@@ -134,7 +138,7 @@ func TestAStateWaitsForThePodsReplacement(t *testing.T) {
 	for _, name := range names {
 		go func() { steered <- env.SetPodState(t.Context(), kit.Pod(ns, name), kcmenv.PodPending) }()
 	}
-	kit.WantError(t, env.SetPodState(briefly(t), kit.Pod(ns, "absent"), kcmenv.PodReady), "does not exist", "deadline exceeded")
+	kit.WantError(t, env.SetPodState(briefly(t), kit.Pod(ns, "absent"), kcmenv.PodReady), "does not exist")
 	c.Release(pod)
 	for _, name := range names[1:] {
 		c.Add(bound(kit.Pod(ns, name), "node-1"))

@@ -128,10 +128,14 @@ func (c Cluster) Late(ctx context.Context, complaint string, began time.Time, ob
 	defer cancel()
 	d := newDiagnosis(c)
 	var lines []string
-	if objects[0].IsPod() {
+	switch {
+	case !objects[0].IsPod():
+		report += ", because it has no live pod that the state is for"
+		lines = d.chain(grace, objects[0])
+	case len(objects) == 1:
+		lines = d.chain(grace, objects[0]) // It may be missing, or terminating.
+	default:
 		lines = d.linesWithClaims(grace, objects)
-	} else {
-		report, lines = report+", because it has no live pod that the state is for", d.chain(grace, objects[0])
 	}
 	if len(lines) > 0 {
 		report += ":\n  " + strings.Join(lines, "\n  ")

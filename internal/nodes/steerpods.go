@@ -3,15 +3,14 @@ package nodes
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	corev1 "k8s.io/api/core/v1"
-	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+	"sigs.k8s.io/controller-runtime/pkg/client"
 
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/kubelet"
@@ -56,46 +55,36 @@ func (s *simulator) steerPod(ctx context.Context, wish Wish, journal *Journal) e
 }
 
 func (s *simulator) annotateOnArrival(ctx context.Context, wish Wish, journal *Journal) (pod *corev1.Pod, err error) {
-	// late is what to return if the time runs out.
-	var late error = LateError{Objects: []kube.Object{wish.Target}}
+	var unmatched error
 	err = kube.Poll(ctx, func() (bool, error) {
 		pod, err = s.client.CoreV1().Pods(wish.Target.Namespace).Get(ctx, wish.Target.Name, metav1.GetOptions{})
-		if apierrors.IsNotFound(err) {
-			late = errors.New("it does not exist; is whatever should create it running?")
+		if err != nil {
+			return false, client.IgnoreNotFound(err)
+		}
+		unmatched = wish.Rules.Unmatched(pod.Spec)
+		if s.forReplacement(pod, wish.Rules) {
 			return false, nil
 		}
-		if err != nil {
-			return false, err
-		}
-		late = s.awaitsReplacement(pod, wish.Rules)
-		if late != nil {
-			return false, nil //nolint:nilerr // It is an error only if it lasts.
-		}
-		late = LateError{Objects: []kube.Object{podObject(pod)}}
 		return unlessRaced(true, s.annotatePod(ctx, pod, wish.Rules, journal))
 	})
-	if err != nil && ctx.Err() != nil {
-		return nil, fmt.Errorf("%w (%w)", late, ctx.Err())
+	switch {
+	case err == nil || ctx.Err() == nil:
+		return pod, err
+	case unmatched != nil:
+		return nil, fmt.Errorf("it has not been replaced, and %w (%w)", unmatched, ctx.Err())
+	default:
+		return nil, LateError{Objects: []kube.Object{wish.Target}}
 	}
-	return pod, err
 }
 
-// awaitsReplacement returns why rules are for the next pod of a name, and not for this one, or nil.
-func (s *simulator) awaitsReplacement(pod *corev1.Pod, rules kubelet.Rules) error {
+// forReplacement reports whether rules are for the next pod of a name, and not for this one.
+func (s *simulator) forReplacement(pod *corev1.Pod, rules kubelet.Rules) bool {
 	owner := metav1.GetControllerOf(pod)
 	renamed := owner != nil && slices.Contains([]string{"apps/v1 ReplicaSet", "apps/v1 DaemonSet", "batch/v1 Job", "v1 ReplicationController"}, owner.APIVersion+" "+owner.Kind)
 	// The deletion of a manual pod goes on only once it is made Ready.
 	released := rules[0].State == kubelet.Ready && s.mirroredWish(pod).Manual(pod)
-	switch {
-	case renamed || released:
-		return nil
-	case pod.DeletionTimestamp != nil:
-		return LateError{Objects: []kube.Object{podObject(pod)}}
-	case owner != nil && rules[0].Image != "" && rules.Unmatched(pod.Spec) != nil:
-		return fmt.Errorf("it has not been replaced, and %w", rules.Unmatched(pod.Spec))
-	default:
-		return nil
-	}
+	outdated := owner != nil && rules[0].Image != "" && rules.Unmatched(pod.Spec) != nil
+	return !renamed && (outdated || pod.DeletionTimestamp != nil && !released)
 }
 
 // steerWorkload sets the state of the live pods that an object owns.
