@@ -90,41 +90,35 @@ func withLoans(resources corev1.ResourceList, wanted sets.Set[corev1.ResourceNam
 	return next
 }
 
-// currentlyDueLoans asks the API server if the mirror shows any, because that may still lack a node
-// which the test has made for its pod.
-func (s *simulator) currentlyDueLoans(ctx context.Context) (map[*corev1.Node]*corev1.Node, error) {
-	if len(s.dueLoans(s.nodes.list(""))) == 0 {
-		return nil, nil
-	}
-	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
-	if err != nil {
-		return nil, err
-	}
-	return s.dueLoans(pointers(list.Items)), nil
-}
+func (s *simulator) owesLoans() bool { return len(s.dueLoans(s.nodes.list(""))) > 0 }
 
 // checkLoans restarts the scheduler if any loans are due, and lend then makes them while it is down.
 // A running scheduler would put every waiting pod on the first node that gets its loan.
 func (s *simulator) checkLoans(ctx context.Context) error {
-	due, err := s.currentlyDueLoans(ctx)
-	if len(due) == 0 {
-		return err
+	if !s.owesLoans() {
+		return nil
 	}
 	s.scheduler.Restart()
 	if err := s.scheduler.AwaitReady(ctx); err != nil {
 		return err
 	}
-	due, err = s.currentlyDueLoans(ctx)
-	if len(due) > 0 {
+	if s.owesLoans() {
 		return errors.New("the nodes have not got their loans")
 	}
-	return err
+	return nil
 }
 
 // lend returns no error, because checkLoans sees what is left to do.
 func (s *simulator) lend(ctx context.Context) {
-	due, _ := s.currentlyDueLoans(ctx)
-	for node, next := range due {
+	if !s.owesLoans() {
+		return
+	}
+	// The mirror may still lack a node that the test has made for its pod.
+	list, err := s.client.CoreV1().Nodes().List(ctx, metav1.ListOptions{})
+	if err != nil {
+		return
+	}
+	for node, next := range s.dueLoans(pointers(list.Items)) {
 		if _, err := s.patchNode(ctx, node, next, "status"); err != nil && !lostRace(err) {
 			s.warnOfFailure(ctx, nodeKind, node, err)
 		}

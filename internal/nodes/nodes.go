@@ -1,5 +1,5 @@
 // Package nodes gives a cluster nodes that run no containers. It runs the real kube-scheduler, and
-// simulates the kubelets, a volume provisioner and a load balancer.
+// simulates the kubelets, the node controller, a storage driver and a load balancer.
 //
 // To "steer" a pod or a node is to set, by an annotation, the state that it should be in.
 package nodes
