@@ -10,7 +10,6 @@ import (
 	corev1 "k8s.io/api/core/v1"
 	"k8s.io/apimachinery/pkg/api/resource"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/apimachinery/pkg/util/sets"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
@@ -110,7 +109,7 @@ func TestAPodWaitsForWhatItRefersTo(t *testing.T) {
 	awaitUnready(t, env, pod, `readiness gate "example.com/registered" does not exist`)
 	wantPod(t, c, pod, "Running Ready=False")
 
-	open := client.RawPatch(types.StrategicMergePatchType, []byte(`{"status":{"conditions":[{"type":"example.com/registered","status":"True"}]}}`))
+	open := strategic(`{"status":{"conditions":[{"type":"example.com/registered","status":"True"}]}}`)
 	kit.Must(t, c.Status().Patch(t.Context(), pod, open))
 	kit.Must(t, env.WaitForReady(t.Context(), pod))
 }

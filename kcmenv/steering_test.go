@@ -24,7 +24,7 @@ func annotate(c kit.Client, object client.Object, name, value string) {
 func setImage(t *testing.T, c kit.Client, workload client.Object, image string) {
 	t.Helper()
 	patch := `{"spec":{"template":{"spec":{"containers":[{"name":"app","image":"` + image + `"}]}}}}`
-	kit.Must(t, c.Patch(t.Context(), workload, client.RawPatch(types.StrategicMergePatchType, []byte(patch))))
+	kit.Must(t, c.Patch(t.Context(), workload, strategic(patch)))
 }
 
 func TestSetPodStateReturnsOnceTheStatusIsWritten(t *testing.T) {

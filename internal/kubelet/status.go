@@ -78,11 +78,11 @@ func newStep(pod *corev1.Pod, in Inputs) *step {
 
 // Next returns the status that follows a pod's present one, on a node that is ready.
 func Next(pod *corev1.Pod, in Inputs) Outcome {
-	if Finished(pod) || in.Manual(pod) {
-		return Unchanged(pod)
-	}
 	s := newStep(pod, in)
 	s.Outcome = Unchanged(pod)
+	if Finished(pod) || s.manual() {
+		return s.Outcome
+	}
 	s.Status.ObservedGeneration = pod.Generation
 	s.Status.StartTime = cmp.Or(s.Status.StartTime, &s.Now)
 	if in.Rejection != nil {
@@ -137,11 +137,12 @@ func (s *step) admit() {
 	}
 	for _, c := range only(s.all, func(c *container) bool { return !c.hasRun() }) {
 		c.status.Image = c.spec.Image
-		c.wait(notYet, "")
-		if c.order.State == Pending {
-			c.wait(notYet, c.order.Message)
-		}
+		c.wait(notYet, c.order.messageFor(Pending))
 	}
+}
+
+func (s *step) manual() bool {
+	return slices.ContainsFunc(s.all, func(c *container) bool { return c.order.State == Manual })
 }
 
 // held reports whether the test keeps the whole pod from starting.
@@ -212,13 +213,8 @@ func (s *step) runContainers() {
 // complete lets an init container finish, unless it is to go on running.
 func (c *container) complete() {
 	c.exitOnce()
-	if !c.running() || c.order.State == Unready {
-		return
-	}
-	if c.order.State == Ready {
-		c.exit(0, c.order.Message)
-	} else {
-		c.exit(0, "")
+	if c.running() && c.order.State != Unready {
+		c.exit(0, c.order.messageFor(Ready))
 	}
 }
 

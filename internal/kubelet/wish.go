@@ -20,6 +20,14 @@ type Order struct {
 	Own, Inherited bool
 }
 
+// messageFor returns the order's message if it is for a state, and otherwise "".
+func (o Order) messageFor(state State) string {
+	if o.State != state {
+		return ""
+	}
+	return o.Message
+}
+
 // Holding returns the order that keeps a pod from being ready, if one does.
 func (w Wish) Holding(pod *corev1.Pod) (_ Order, found bool) {
 	for _, c := range newStep(pod, Inputs{Wish: w}).all {
@@ -33,9 +41,7 @@ func (w Wish) Holding(pod *corev1.Pod) (_ Order, found bool) {
 }
 
 // Manual reports whether a pod is left to the test.
-func (w Wish) Manual(pod *corev1.Pod) bool {
-	return slices.ContainsFunc(newStep(pod, Inputs{Wish: w}).all, func(c *container) bool { return c.order.State == Manual })
-}
+func (w Wish) Manual(pod *corev1.Pod) bool { return newStep(pod, Inputs{Wish: w}).manual() }
 
 // orderFor returns a container's order. One that can reach none of the states that are asked for stays as it is.
 func (w Wish) orderFor(c *container) Order {
@@ -97,8 +103,8 @@ func (r Rule) covers(c *container) bool {
 
 // Unmatched returns an error if some rule's limit fits none of a pod's containers.
 func (rs Rules) Unmatched(spec corev1.PodSpec) error {
-	all := newStep(&corev1.Pod{Spec: spec}, Inputs{}).all
 	for _, rule := range rs {
+		all := newStep(&corev1.Pod{Spec: spec}, Inputs{}).all
 		if slices.ContainsFunc(all, rule.covers) {
 			continue
 		}

@@ -19,22 +19,24 @@ import (
 // only while a pod asks for it, since such names cannot be known beforehand. There is no loan of what a
 // test has given to some node itself.
 
-// loanOf returns how much of a resource is lent, and whether it is of a kind that is.
-func loanOf(name corev1.ResourceName) (amount resource.Quantity, lendable bool) {
-	if strings.HasPrefix(string(name), corev1.ResourceHugePagesPrefix) {
-		return plentyOfBytes(), true
-	}
-	return plenty(), strings.Contains(string(name), "/")
+func hugePages(name corev1.ResourceName) bool {
+	return strings.HasPrefix(string(name), corev1.ResourceHugePagesPrefix)
 }
 
 func lendable(name corev1.ResourceName) bool {
-	_, lendable := loanOf(name)
-	return lendable
+	return hugePages(name) || strings.Contains(string(name), "/")
+}
+
+// loanOf returns how much of a resource is lent.
+func loanOf(name corev1.ResourceName) resource.Quantity {
+	if hugePages(name) {
+		return plentyOfBytes()
+	}
+	return plenty()
 }
 
 func lent(name corev1.ResourceName, amount resource.Quantity) bool {
-	loan, lendable := loanOf(name)
-	return lendable && amount.Equal(loan)
+	return lendable(name) && amount.Equal(loanOf(name))
 }
 
 // borrowed returns the resources of which a pod needs a loan.
@@ -85,7 +87,7 @@ func withLoans(resources corev1.ResourceList, wanted sets.Set[corev1.ResourceNam
 	next := withDefaults(resources, nil)
 	maps.DeleteFunc(next, lent)
 	for name := range wanted {
-		next[name], _ = loanOf(name)
+		next[name] = loanOf(name)
 	}
 	return next
 }

@@ -71,15 +71,19 @@ func (s *simulator) steerNamespace(ctx context.Context, wish Wish, journal *Jour
 	if err != nil {
 		return err
 	}
-	return s.withPods(ctx, name, metav1.ListOptions{}, func(pod *corev1.Pod) error {
-		_, err := s.syncPod(ctx, pod)
-		return err
-	})
+	return s.syncPods(ctx, name, metav1.ListOptions{})
 }
 
 // addRules fails with a conflict if the object has changed since it was read.
 func (s *simulator) addRules(ctx context.Context, o kube.Object, rules kubelet.Rules, journal *Journal) error {
 	return s.setState(ctx, o, s.states.of(&o).pods.With(rules...).String(), journal)
+}
+
+func (s *simulator) syncPods(ctx context.Context, namespace string, options metav1.ListOptions) error {
+	return s.withPods(ctx, namespace, options, func(pod *corev1.Pod) error {
+		_, err := s.syncPod(ctx, pod)
+		return err
+	})
 }
 
 // withPods calls do with the current version of each pod in a list, until it has won the race for that pod.

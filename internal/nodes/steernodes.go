@@ -64,8 +64,5 @@ func (s *simulator) awaitNode(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	return s.withPods(ctx, metav1.NamespaceAll, onNode(name), func(pod *corev1.Pod) error {
-		_, err := s.syncPod(ctx, pod)
-		return err
-	})
+	return s.syncPods(ctx, metav1.NamespaceAll, onNode(name))
 }
