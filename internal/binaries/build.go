@@ -41,6 +41,8 @@ func (buildSource) offers(ctx context.Context, platform Platform) ([]Release, er
 	return releases, nil
 }
 
+func (buildSource) prebuilt(context.Context, Release, []string) (bool, error) { return false, nil }
+
 // newestBuildable returns the first of the versions, which come newest first, that this Go can build.
 func newestBuildable(ctx context.Context, versions []Version) (Version, bool) {
 	for _, v := range versions {
@@ -90,7 +92,7 @@ func buildNotice(release Release, withKubernetes bool) string {
   To avoid it, remove build from KCM_SOURCES, and name a mirror in
   KCM_RELEASE_URL or store your own binaries with "kcmenv sideload".`, release.Version, release.Platform)
 	if _, inConda := condaSubdirs[release.Platform]; inConda && release.Platform == Native() {
-		notice += "\n  With micromamba, KCM_SOURCES=conda,release picks a version that is prebuilt."
+		notice += "\n  With micromamba on PATH, an inexact version may need no build."
 	}
 	return notice
 }

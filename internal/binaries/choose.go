@@ -4,20 +4,24 @@ import (
 	"context"
 	"fmt"
 	"slices"
+
+	"github.com/kcmenv/envtest-kcm/internal/cachebug"
 )
 
 // offline reports whether fetching is forbidden.
 func (f *Fetcher) offline(selector Selector) bool { return f.InstalledOnly || selector.onDisk }
 
-// choose picks one version: the newest installed, unless the selector asks for the newest on offer.
+// choose picks one version: the newest installed, unless the selector asks for the newest on offer
+// or the installed one has the cache bug.
 func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string) (Version, error) {
 	if v, ok := selector.exact(); ok {
 		return v, nil
 	}
 	offline := f.offline(selector)
 	local := f.local(selector, names, offline)
+	content := len(local) > 0 && (offline || !selector.spec.CheckLatest)
 	switch {
-	case len(local) > 0 && (offline || !selector.spec.CheckLatest):
+	case content && (offline || !hasCacheBug(local[0], names) || f.Store.unusable() != nil):
 		return local[0], nil
 	case offline && selector.isAny():
 		return Version{}, forbidden(fmt.Sprintf("no version from 1.%d on is installed for %s", oldestMinor, f.Platform), names)
@@ -25,41 +29,33 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string)
 		return Version{}, forbidden(fmt.Sprintf("no version that matches %s is installed for %s", selector, f.Platform), names)
 	case f.Store.unusable() != nil:
 		return Version{}, f.Store.unusable()
-	case f.Force:
+	}
+
+	s := survey{Fetcher: f, selector: selector, names: names}
+	if content {
+		s.best = offer{Version: local[0], flawed: true}
+	}
+	if f.Force {
 		local = nil
 	}
-	canSettle := len(local) > 0 && !selector.insists()
-	offered, failed, err := f.firstOffer(ctx, selector, canSettle)
-	switch {
-	case err != nil:
+	s.canSettle = len(local) > 0 && !selector.insists()
+	if err := s.run(ctx); err != nil {
 		return Version{}, err
-	case len(offered) > 0:
-		return selector.filter(append(offered, local...))[0], nil
-	case canSettle:
-		f.tell(failed)
+	}
+	switch {
+	case s.best.exists():
+		chosen := selector.filter(append(local, s.best.Version))[0]
+		if hasCacheBug(chosen, names) {
+			f.tell(s.failed)
+			f.Status.Say(fmt.Sprintf("using %s for lack of a later patch, although %s", chosen, cachebug.Warning(chosen.String())))
+		}
+		return chosen, nil
+	case s.canSettle:
+		f.tell(s.failed)
 		f.Status.Say(fmt.Sprintf("using %s, which is installed, because the newest version could not be looked up", local[0]))
 		return local[0], nil
 	}
-	return Version{}, failed.error(fmt.Sprintf("a version that matches %s for %s", selector, f.Platform), names[0])
-}
-
-// firstOffer returns the matching versions of the first source that has any, newest first.
-// With canSettle, an installed version would do, so no other source's failure leads to a long build.
-func (f *Fetcher) firstOffer(ctx context.Context, selector Selector, canSettle bool) (_ []Version, failed failures, _ error) {
-	for _, src := range f.sources() {
-		if _, isBuild := src.(buildSource); isBuild && canSettle && len(failed.reasons) > 0 {
-			continue
-		}
-		f.tell(failed)
-		offered, err := f.offered(ctx, src, selector)
-		if err == nil {
-			return offered, failed, nil
-		}
-		if fatal := failed.add(ctx, src, err); fatal != nil {
-			return nil, failed, fatal
-		}
-	}
-	return nil, failed, nil
+	return Version{}, s.failed.error(fmt.Sprintf("a version that matches %s for %s", selector, f.Platform), names[0])
 }
 
 // local returns the matching versions on the disk, newest first. If no version is named, a
@@ -80,19 +76,6 @@ func (f *Fetcher) local(selector Selector, names []string, offline bool) []Versi
 		}
 	}
 	return nil
-}
-
-// offered returns at least one matching version, newest first, or an error.
-func (f *Fetcher) offered(ctx context.Context, src source, selector Selector) ([]Version, error) {
-	releases, err := src.offers(ctx, f.Platform)
-	if err != nil {
-		return nil, err
-	}
-	matching := selector.filter(f.versionsOf(releases))
-	if len(matching) == 0 {
-		return nil, fmt.Errorf("offers no version that matches %s", selector)
-	}
-	return matching, nil
 }
 
 func (f *Fetcher) versionsOf(releases []Release) []Version {

@@ -79,6 +79,11 @@ func (s *condaSource) offers(ctx context.Context, platform Platform) ([]Release,
 	return s.listed, nil
 }
 
+func (s *condaSource) prebuilt(ctx context.Context, release Release, _ []string) (bool, error) {
+	listed, err := s.offers(ctx, release.Platform)
+	return slices.Contains(listed, release), err
+}
+
 func (s *condaSource) fetch(ctx context.Context, job job, names []string) error {
 	tool, err := s.tool(job.release.Platform)
 	if err != nil {

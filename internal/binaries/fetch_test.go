@@ -80,21 +80,21 @@ func (r *rig) wantNothingStored() {
 	}
 }
 
-// fakeConda puts a micromamba that has one version on PATH, and returns its calls so far.
-// The real one fills the store in CI, but a user's machine need not have it.
-func fakeConda(t *testing.T, version string) func() string {
+// fakeConda puts a micromamba on PATH that lists some versions and can install the first, and returns
+// its calls so far. The real one fills the store in CI, but a user's machine need not have it.
+func fakeConda(t *testing.T, versions ...string) func() string {
 	dir := t.TempDir()
-	for name, content := range kit.Scripts(version) {
+	for name, content := range kit.Scripts(versions[0]) {
 		kit.WriteFile(t, filepath.Join(dir, "env", "bin", name), string(content))
 	}
 	calls := kit.WriteFile(t, filepath.Join(dir, "calls"), "")
 	kit.WriteFile(t, filepath.Join(dir, "micromamba"), fmt.Sprintf(`#!/bin/sh
 echo "$CONDA_SUBDIR" "$@" >>'%[1]s/calls'
 case "$*" in
-search*) echo '{"result": {"pkgs": [{"version": "1.20.1"}, {"version": "%[2]s"}]}}' ;;
+search*) echo '{"result": {"pkgs": [{"version": "1.20.1"}, {"version": "%[3]s"}]}}' ;;
 *==%[2]s) cp -R '%[1]s/env' "$5" ;;
 *) echo "error: nothing provides that"; exit 1 ;;
-esac`, dir, version))
+esac`, dir, versions[0], strings.Join(versions, `"}, {"version": "`)))
 	t.Setenv("PATH", dir+string(os.PathListSeparator)+os.Getenv("PATH"))
 	return func() string { return kit.ReadFile(t, calls) }
 }

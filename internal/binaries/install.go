@@ -64,14 +64,23 @@ func (f *Fetcher) useChosen(ctx context.Context, selector Selector, v Version, n
 		}
 	}
 	if noSource.goTooOld {
-		offered, _, _ := f.firstOffer(ctx, selector, false) // If this fails, err has the better explanation.
-		if older, found := newestBuildable(ctx, offered); found && older != v {
+		if older, found := newestBuildable(ctx, f.firstOffers(ctx, selector)); found && older != v {
 			f.tell(noSource.failures)
 			f.Status.Say(fmt.Sprintf("using %s, the newest version that this Go can build", older))
 			return f.install(ctx, Release{Version: older, Platform: f.Platform}, names, offline)
 		}
 	}
 	return Set{}, err
+}
+
+// firstOffers returns the matching versions of the first source that has any, newest first.
+func (f *Fetcher) firstOffers(ctx context.Context, selector Selector) []Version {
+	for _, src := range f.sources() {
+		if offered, err := f.offered(ctx, src, selector); err == nil {
+			return offered
+		}
+	}
+	return nil
 }
 
 func (f *Fetcher) install(ctx context.Context, release Release, names []string, offline bool) (Set, error) {

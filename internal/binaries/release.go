@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"io"
 	"maps"
-	"net/http"
 	"net/url"
 	"os"
 	"path"
@@ -19,8 +18,6 @@ import (
 	"slices"
 	"strings"
 )
-
-const maxChecksumFile = 1 << 10
 
 var errChecksum = errors.New("checksum mismatch")
 
@@ -64,7 +61,7 @@ func (s *releaseSource) fetch(ctx context.Context, job job, names []string) erro
 			continue
 		}
 		err := s.fetchBare(ctx, job, name)
-		if asked, errs = asked+1, append(errs, err); isAbsent(err) || errors.As(err, &unofficialError{}) {
+		if asked, errs = asked+1, append(errs, err); isLacking(err) {
 			absent++
 		}
 	}
@@ -151,56 +148,6 @@ func (s *releaseSource) fetchArchive(ctx context.Context, job job, listed Releas
 	return errors.Join(errs...)
 }
 
-// fetchBare downloads one binary from the release host, and verifies it.
-func (s *releaseSource) fetchBare(ctx context.Context, job job, name string) error {
-	platform := job.release.Platform
-	base, err := parseURL(s.releaseURL)
-	if err != nil {
-		return err
-	}
-	official := isOfficial(name, platform)
-	// A mirror may hold builds of its own, so only the official host is not asked.
-	if !official && s.releaseURL == defaultReleaseURL {
-		return unofficialError{name, platform}
-	}
-	folder := base.JoinPath("v"+job.release.Version.String(), "bin", platform.OS, platform.Arch)
-	file := fileName(name, platform)
-	algorithm, sum := crypto.SHA256, ""
-	if s.verify {
-		if sum, err = s.readChecksum(ctx, folder.JoinPath(file+".sha256"), algorithm); isAbsent(err) {
-			if other, otherErr := s.readChecksum(ctx, folder.JoinPath(file+".sha512"), crypto.SHA512); otherErr == nil {
-				algorithm, sum, err = crypto.SHA512, other, nil
-			}
-		}
-	}
-	if err == nil {
-		err = s.save(ctx, folder.JoinPath(file), job.path(name), algorithm, sum)
-	}
-	// A bare 404 would suggest that the file is usually there.
-	if !official && hasStatus(err, http.StatusNotFound) {
-		return fmt.Errorf("the mirror lacks %s, and %w", redact(folder.JoinPath(file)), unofficialError{name, platform})
-	}
-	return err
-}
-
-// isOfficial reports whether Kubernetes publishes a binary for a platform.
-func isOfficial(name string, platform Platform) bool {
-	if platform.OS == "linux" {
-		return slices.Contains([]string{"amd64", "arm64", "ppc64le", "s390x"}, platform.Arch)
-	}
-	return name == Kubectl && slices.Contains([]string{"darwin/amd64", "darwin/arm64", "windows/amd64", "windows/arm64"}, platform.String())
-}
-
-// An unofficialError says that Kubernetes does not publish a binary for a platform.
-type unofficialError struct {
-	name     string
-	platform Platform
-}
-
-func (e unofficialError) Error() string {
-	return fmt.Sprintf("there is no official %s for %s; conda or build can provide it", e.name, e.platform)
-}
-
 func (s *releaseSource) read(ctx context.Context, location *url.URL, limit int64) ([]byte, error) {
 	var content bytes.Buffer
 	err := s.downloader.get(ctx, location, limit, func(body io.Reader, _ int64) error {
@@ -208,20 +155,6 @@ func (s *releaseSource) read(ctx context.Context, location *url.URL, limit int64
 		return copyAtMost(&content, body, limit)
 	})
 	return content.Bytes(), err
-}
-
-// readChecksum accepts bare hex, as the official host serves it, or the "hex  name" that sha256sum writes.
-func (s *releaseSource) readChecksum(ctx context.Context, location *url.URL, algorithm crypto.Hash) (string, error) {
-	content, err := s.read(ctx, location, maxChecksumFile)
-	if err != nil {
-		return "", err
-	}
-	if fields := strings.Fields(string(content)); len(fields) > 0 {
-		if _, err := hex.DecodeString(fields[0]); err == nil {
-			return fields[0], nil
-		}
-	}
-	return "", fmt.Errorf("%s holds no %s checksum", redact(location), algorithm)
 }
 
 // save streams a download to a file while hashing it, and keeps it only if it matches.

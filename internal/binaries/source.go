@@ -19,6 +19,9 @@ type source interface {
 	name() string
 	// offers lists the releases on offer for a platform, which may be a wildcard.
 	offers(ctx context.Context, platform Platform) ([]Release, error)
+	// prebuilt reports whether it can supply the named binaries of a release without a build.
+	// That says nothing of etcd, which is quick to build.
+	prebuilt(ctx context.Context, release Release, names []string) (bool, error)
 	// fetch puts as many of the named binaries as it can into the job's folder,
 	// and returns why the others are missing.
 	fetch(ctx context.Context, job job, names []string) error
