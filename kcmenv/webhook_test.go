@@ -22,10 +22,12 @@ import (
 	"k8s.io/apimachinery/pkg/apis/meta/v1/unstructured"
 	"k8s.io/apimachinery/pkg/runtime"
 	"k8s.io/apimachinery/pkg/runtime/schema"
+	"k8s.io/client-go/rest"
 	"k8s.io/utils/ptr"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/webhook/admission"
 
+	"github.com/kcmenv/envtest-kcm/internal/cachebug"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
@@ -104,6 +106,31 @@ func serveWebhooks(t *testing.T, options kcmenv.WebhookInstallOptions, handler h
 	return server
 }
 
+// posingAs returns an environment on env's cluster, whose API server seems to be of another version.
+func posingAs(t *testing.T, env *kcmenv.Environment, version string) *kcmenv.Environment {
+	config := rest.CopyConfig(env.Config)
+	config.Wrap(func(next http.RoundTripper) http.RoundTripper {
+		return kube.RoundTripperFunc(func(request *http.Request) (*http.Response, error) {
+			if request.URL.Path != "/version" {
+				return next.RoundTrip(request)
+			}
+			answer := httptest.NewRecorder()
+			fmt.Fprintf(answer, `{"gitVersion": %q}`, version)
+			return answer.Result(), nil
+		})
+	})
+	posing := &kcmenv.Environment{UseExistingCluster: ptr.To(true), Config: config}
+	kcmtest.Start(t, posing)
+	return posing
+}
+
+func TestTheCacheBugIsNotBlamedWithoutAConversionWebhook(t *testing.T) {
+	env, c, namespace := stock.use(t)
+	wantExplanation(t, posingAs(t, env, "v1.31.0"), c.Add(kit.ConfigMap(namespace, "kept")), func(explanation string) error {
+		return kit.Unless(!strings.Contains(explanation, "cache bug"), "got %s", explanation)
+	})
+}
+
 func TestWebhooksServedAndThenDead(t *testing.T) {
 	t.Parallel()
 	// Objects are stored as v1, and the collector asks for v2.
@@ -137,7 +164,11 @@ func TestWebhooksServedAndThenDead(t *testing.T) {
 	crd, address := "converteds."+kit.Group, server.Listener.Addr().String()
 	logged.AwaitLine(t, "held up by a conversion webhook", crd, address)
 	kit.Must(t, env.ControllerManager.PauseGC())
-	kit.WantError(t, env.ControllerManager.ResumeGC(t.Context()), crd, "conversion webhook", address)
+	stalled := env.ControllerManager.ResumeGC(t.Context())
+	kit.WantError(t, stalled, crd, "conversion webhook", address)
+	if strings.Contains(stalled.Error(), "cache bug") != (cachebug.Warning(kit.RealVersion(t)) != "") {
+		t.Errorf("on Kubernetes %s, got: %v", kit.RealVersion(t), stalled)
+	}
 	// The caches of early 1.31 and 1.32 can drop an object that they fail to convert,
 	// and then list none. Any change to the CRD has them filled afresh.
 	kit.Must(t, c.Patch(t.Context(), kit.CRD("Converted"), client.RawPatch("application/merge-patch+json", []byte(`{"spec":{"names":{"shortNames":["cv"]}}}`))))
@@ -150,6 +181,7 @@ func TestWebhooksServedAndThenDead(t *testing.T) {
 	logged.AwaitLine(t, "DeleteAndWait cannot see", crd)
 	c.Remove(namespace)
 	wantStuck(t, env, namespace, "CustomResourceDefinition "+crd+": its conversion webhook at https://"+address)
+	wantStuck(t, posingAs(t, env, "v1.32.3"), namespace, "Kubernetes 1.32.3 has a cache bug", "use 1.32.4 or later")
 
 	serveWebhooks(t, env.WebhookInstallOptions, mux)
 	c.Cascade("default")

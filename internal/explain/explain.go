@@ -88,6 +88,9 @@ func (c Cluster) ExplainAll(ctx context.Context, objects []kube.Object, limit in
 			}
 		}
 	}
+	if bug := c.Client.CacheBug(ctx); bug != "" {
+		e.add(bug)
+	}
 	if ctx.Err() != nil {
 		e.add("the API server was too slow to find every cause")
 	}

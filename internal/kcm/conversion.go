@@ -22,11 +22,17 @@ const conversionPatience = 3 * time.Second
 type stallError struct {
 	crd crd
 	err error
+	// bug is set if the API server may not recover along with the webhook.
+	bug string
 }
 
 func (e stallError) Error() string {
-	return fmt.Sprintf("CRD %s cannot be listed, because its conversion webhook at %s fails (%v); "+
+	text := fmt.Sprintf("CRD %s cannot be listed, because its conversion webhook at %s fails (%v); "+
 		"serve the webhook, or %s", e.crd.name, e.crd.webhook, e.err, cure.DropVersions)
+	if e.bug != "" {
+		text += ". Also, " + e.bug
+	}
+	return text
 }
 
 // stall returns a stallError if the kind's conversion webhook holds the collector up.
@@ -60,7 +66,7 @@ func (c crd) stall(ctx context.Context, client *kube.Client, kind kube.Kind) err
 	}
 	// An API server that answers nothing at all is not the webhook's fault.
 	if err != nil && kube.BlamesConversion(err) && client.Responds(ctx, conversionCheck) {
-		return stallError{crd: c, err: err}
+		return stallError{crd: c, err: err, bug: client.CacheBug(ctx)}
 	}
 	return nil
 }

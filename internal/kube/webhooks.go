@@ -5,11 +5,14 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"slices"
 	"strings"
 	"time"
 
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
+
+	"github.com/kcmenv/envtest-kcm/internal/cachebug"
 )
 
 const probePatience = 2 * time.Second
@@ -64,6 +67,25 @@ func ConversionWebhook(crd *apiextensionsv1.CustomResourceDefinition) string {
 	default:
 		return ""
 	}
+}
+
+// CacheBug returns a warning if the API server has the cache bug and a CRD that can set it off.
+// It returns "" if that cannot be found out.
+func (c *Client) CacheBug(ctx context.Context) string {
+	info, err := c.Version(ctx)
+	if err != nil {
+		return ""
+	}
+	warning := cachebug.Warning(info.GitVersion)
+	if warning == "" {
+		return ""
+	}
+	crds, err := c.Extensions.ApiextensionsV1().CustomResourceDefinitions().List(ctx, metav1.ListOptions{})
+	converts := func(crd apiextensionsv1.CustomResourceDefinition) bool { return ConversionWebhook(&crd) != "" }
+	if err != nil || !slices.ContainsFunc(crds.Items, converts) {
+		return ""
+	}
+	return warning
 }
 
 // BlamesConversion reports whether err, from listing a kind that has a conversion webhook, is
