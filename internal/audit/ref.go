@@ -28,9 +28,12 @@ func (r Ref) Is(resource string) bool {
 	return r.GroupResource() == schema.ParseGroupResource(resource)
 }
 
+// IsEvent reports whether r is an Event, in either of its groups.
+func (r Ref) IsEvent() bool { return r.Is("events") || r.Is("events.events.k8s.io") }
+
 // Chatter reports whether r is of a kind that is written over and over although nothing is happening.
 func (r Ref) Chatter() bool {
-	return r.Is("events") || r.Is("events.events.k8s.io") || r.Is("leases.coordination.k8s.io")
+	return r.IsEvent() || r.Is("leases.coordination.k8s.io")
 }
 
 // Whole returns r without its subresource.

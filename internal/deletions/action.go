@@ -76,7 +76,7 @@ func (a Action) Ref() audit.Ref {
 	return audit.Ref{APIGroup: a.Resource.Group, Resource: a.Resource.Resource, Namespace: a.Namespace, Name: a.Name}
 }
 
-func (a Action) isEvent() bool { return a.Ref().Is("events") || a.Ref().Is("events.events.k8s.io") }
+func (a Action) isEvent() bool { return a.Ref().IsEvent() }
 
 func (a Action) String() string {
 	return fmt.Sprintf("%s %s: %s: %s%s", a.at.Format("15:04:05.000"), a.Actor, a.Ref(), a.Verb, a.reasonSuffix())

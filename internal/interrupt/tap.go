@@ -100,7 +100,7 @@ func (r *run) owns(w operator.Write) bool {
 	case r.journal.inOwnNamespace(name):
 		return true
 	// A recorder names an Event after its object, and puts that of a cluster-scoped one into the default namespace.
-	case w.Resource == "events":
+	case w.IsEvent():
 		about := w.Name[:max(0, strings.LastIndex(w.Name, "."))]
 		return r.journal.concerns(types.NamespacedName{Name: about}) || r.journal.concerns(types.NamespacedName{Namespace: w.Namespace, Name: about})
 	default:

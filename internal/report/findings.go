@@ -114,7 +114,7 @@ func (w Window) loggedErrors(objects []kube.Object) (lines []string) {
 	for _, o := range objects {
 		if o.Namespace != "" {
 			names = append(names, o.Namespace+"/"+o.Name)
-		} else if o.Kind.Name != "APIService" {
+		} else if !o.Kind.Is("apiservices.apiregistration.k8s.io") {
 			names = append(names, `"`+o.Name+`"`)
 		}
 	}

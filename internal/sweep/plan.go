@@ -137,7 +137,7 @@ func (p planner) keeps(o kube.Object) bool {
 		return isSystemNamespace(o.Name)
 	case isInEveryNamespace(o):
 		return o.Kind.Is("configmaps") || p.status(controllers.ServiceAccount).Runs()
-	case p.baseline.launched && (o.Kind.Is(kube.CRDResource) || strings.HasSuffix(o.Kind.Name, "WebhookConfiguration")):
+	case p.baseline.launched && (o.Kind.Is(kube.CRDResource) || isAdmission(o) && strings.HasSuffix(o.Kind.Name, "WebhookConfiguration")):
 		return true
 	default:
 		// If only the API server has written an object, such as its lease, the API server maintains it.

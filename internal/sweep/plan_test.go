@@ -120,6 +120,16 @@ func TestPlan(t *testing.T) {
 	}
 }
 
+func TestOnlyKubernetesOwnWebhookConfigurationsAreALaunchers(t *testing.T) {
+	builtIn, custom := object("MutatingWebhookConfiguration", "built-in"), object("SlackWebhookConfiguration", "custom")
+	builtIn.Kind.Group, custom.Kind.Group = "admissionregistration.k8s.io", kit.Group
+	p := plannerFor()
+	p.baseline.launched = true
+	if got := planOn(p, builtIn, custom); got != "remove custom" {
+		t.Errorf("got %q", got)
+	}
+}
+
 func TestWhatAnOperatorMakesAgainForAKeptObjectStays(t *testing.T) {
 	kept := object("Secret", "kept")
 	child := object("ConfigMap", "child").controlledBy(kept)
