@@ -59,8 +59,9 @@ type part struct {
 type launch struct {
 	state reflect.Value
 	began time.Time
-	// wrapper is nil if the launch is unguarded.
-	wrapper *process.Wrapper
+	// Unless the launch is unguarded, it has a wrapper, or on Windows a wait to enlist it.
+	wrapper     *process.Wrapper
+	stopWaiting func()
 	// duplicate is set if an earlier launch was still running, so that this one was bound to exit.
 	duplicate bool
 }
@@ -85,7 +86,7 @@ func (p *Plane) addPart(part *part, name string, args *envtest.Arguments) (err e
 // quickToHelp returns a path that runs the binary, but has its answer ready for the --help
 // that envtest asks for before each launch. Failing that, it returns the binary's own.
 func (p *part) quickToHelp(ctx context.Context) string {
-	if p.Guard.Unguarded() != nil {
+	if !p.Guard.Wraps() {
 		return *p.path
 	}
 	if help := binaries.Help(ctx, p.log.Name(), *p.path); help != "" {
@@ -148,7 +149,12 @@ func (p *part) Get([]string) []string {
 	}
 	next.hurry()
 	var err error
-	if next.wrapper, err = p.interpose(next); err != nil {
+	if p.Guard.Wraps() {
+		next.wrapper, err = p.interpose(next)
+	} else {
+		next.stopWaiting, err = p.enlist(next)
+	}
+	if err != nil {
 		p.Logger.Warn(err, process.UnguardedWarning)
 	}
 	p.launches = append(p.launches, next)
@@ -186,6 +192,9 @@ func (p *part) takeLaunches() (taken []launch) {
 
 // close kills the process if it still runs. It returns an error if the process had died by itself.
 func (l launch) close() error {
+	if l.stopWaiting != nil {
+		l.stopWaiting()
+	}
 	if l.wrapper == nil {
 		l.killUnwrapped()
 		return nil
@@ -193,7 +202,7 @@ func (l launch) close() error {
 	return l.wrapper.Close()
 }
 
-// killUnwrapped ends a process that has no wrapper. On Windows nothing else does,
+// killUnwrapped ends a process that has no wrapper. On Windows envtest does not,
 // because controller-runtime before v0.25 sends a SIGTERM, which does not exist there.
 func (l launch) killUnwrapped() {
 	field := l.field("Cmd")

@@ -40,18 +40,22 @@ const UnguardedWarning = "running unguarded, so the control plane keeps running 
 
 // A Guard owns a temporary folder and the processes started through it. A small clean-up process
 // kills the processes and removes the folder when the Guard is closed, or when this process ends in any way.
+// On Windows, a job object kills the processes, and only Close removes the folder.
 type Guard struct {
 	dir      string
 	shell    string
 	registry *registry
 
 	// pipe is the clean-up process's input, and cleaned is closed once that process has exited.
-	pipe      io.WriteCloser
-	cleaned   chan struct{}
+	pipe    io.WriteCloser
+	cleaned chan struct{}
+	// unguarded says why there is neither a clean-up process nor a job.
 	unguarded error
 	wrapped   atomic.Int64
 
-	mu      sync.Mutex
+	mu sync.Mutex
+	// job is nil except on Windows, and there after Close.
+	job     *job
 	adopted []string
 	logs    []*Log
 	// pids holds the name of each running program, by its process id.
@@ -79,14 +83,15 @@ func newGuard(parent, pattern, shell string) (*Guard, error) {
 	if g.registry, err = newRegistry(dir); err != nil {
 		return nil, errors.Join(err, os.RemoveAll(dir))
 	}
-	g.unguarded = g.startCleaner()
+	if hasProcessGroups {
+		g.unguarded = g.startCleaner()
+	} else {
+		g.job, g.unguarded = newJob()
+	}
 	return g, nil
 }
 
 func (g *Guard) startCleaner() error {
-	if !hasProcessGroups {
-		return errors.New("this system has no process groups")
-	}
 	// The file is opened again, because the clean-up process needs a reading position of its own.
 	journal, err := os.Open(filepath.Join(g.dir, journalName))
 	if err != nil {
@@ -120,6 +125,19 @@ func (g *Guard) Dir() string { return g.dir }
 // Unguarded returns why processes would survive a crash of this one, or nil.
 func (g *Guard) Unguarded() error { return g.unguarded }
 
+// Wraps reports whether processes are guarded by scripts. If not, they must be given to Enlist.
+func (g *Guard) Wraps() bool { return hasProcessGroups && g.unguarded == nil }
+
+// Enlist has a process that was started without a script killed when this one ends, or else says why it cannot.
+func (g *Guard) Enlist(pid int) error {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	if g.job == nil {
+		return g.unguarded
+	}
+	return g.job.add(pid)
+}
+
 // Adopt adds a folder that was made elsewhere to those that the Guard removes.
 func (g *Guard) Adopt(dir string) {
 	g.mu.Lock()
@@ -143,11 +161,14 @@ func (g *Guard) Close() error {
 		_ = g.pipe.Close()
 		<-g.cleaned
 	}
+	if g.job != nil {
+		errs = append(errs, g.job.close())
+	}
 	errs = append(errs, g.registry.close())
 	for _, dir := range append(g.adopted, g.dir) {
 		errs = append(errs, os.RemoveAll(dir))
 	}
-	g.logs, g.pipe, g.adopted = nil, nil, nil
+	g.logs, g.pipe, g.job, g.adopted = nil, nil, nil, nil
 	return errors.Join(errs...)
 }
 

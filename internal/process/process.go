@@ -42,7 +42,7 @@ type Process struct {
 // Start starts a process, in a group of its own, under the Guard.
 func (g *Guard) Start(c Command) (*Process, error) {
 	cmd := exec.Command(c.Path, c.Args...)
-	if g.unguarded == nil {
+	if g.Wraps() {
 		cmd = exec.Command(g.shell, append([]string{"-c", registerScript, g.dir, c.Path}, c.Args...)...)
 	}
 	cmd.Dir = c.Dir
@@ -55,6 +55,10 @@ func (g *Guard) Start(c Command) (*Process, error) {
 	p := &Process{cmd: cmd, log: c.Log, offset: c.Log.Size(), done: make(chan struct{})}
 	if err := cmd.Start(); err != nil {
 		return nil, fmt.Errorf("start %s: %w", c.Log.name, err)
+	}
+	// Where nothing can be guarded, Unguarded has said so already.
+	if err := g.Enlist(cmd.Process.Pid); err != nil && g.unguarded == nil {
+		fmt.Fprintf(c.Log.Tee(nil), "kcmenv: %s: %v\n", UnguardedWarning, err)
 	}
 	ended := g.noteRunning(c.Log, cmd.Process.Pid)
 	go func() {

@@ -67,7 +67,7 @@ type WrapOptions struct {
 	Died func(error)
 }
 
-// Wrap returns a Wrapper to run in place of binary. The caller must close it.
+// Wrap returns a Wrapper to run in place of binary, if the Guard Wraps. The caller must close it.
 func (g *Guard) Wrap(binary string, log *Log, options WrapOptions) (*Wrapper, error) {
 	if g.unguarded != nil {
 		return nil, g.unguarded
@@ -148,10 +148,8 @@ func (g *Guard) followWrapper(closing context.Context, log *Log, reports, holder
 }
 
 // WithHelp returns a script that prints help when it is asked for that, and otherwise becomes binary.
+// It needs a Guard that Wraps.
 func (g *Guard) WithHelp(binary, help, spareFolder string) (string, error) {
-	if g.unguarded != nil {
-		return "", g.unguarded
-	}
 	script := fmt.Sprintf("#!%s\n[ \"$*\" = --help ] || exec %s \"$@\"\nprintf %%s %s\n", g.shell, Quote(binary), Quote(help))
 	return g.placeWrapper("helped-"+filepath.Base(binary), script, spareFolder)
 }
