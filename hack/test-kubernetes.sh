@@ -3,7 +3,7 @@
 # Usage: hack/test-kubernetes.sh [VERSION...]
 # shellcheck source=hack/lib.sh
 . "$(dirname "$0")/lib.sh"
-[ $# -gt 0 ] || set -- 1.30 1.31 1.32 1.33 1.34 1.36 1.37.2
+[ $# -gt 0 ] || set -- 1.30 1.31 1.32 1.33 1.34 1.36 1.37.3 1.38.0-rc.0
 
 failed=
 for version; do

@@ -1,7 +1,6 @@
 package flags
 
 import (
-	"maps"
 	"math"
 	"slices"
 	"strconv"
@@ -52,9 +51,17 @@ var nodeFeatures = map[string]uint{
 	"InPlacePodLevelResourcesVerticalScaling":      36,
 	"InPlacePodVerticalScalingInitContainers":      36,
 	"RestartAllContainersOnContainerExits":         36,
+	"DRAOptionalNodeOperations":                    38,
+	"InPlacePodVerticalScalingMemoryBackedVolumes": 38,
+	"CgroupNamespacesSupport":                      newest,
+	"CgroupOptions":                                newest,
 	"DRANodeAllocatableResources":                  newest,
-	"DRAOptionalNodeOperations":                    newest,
-	"InPlacePodVerticalScalingMemoryBackedVolumes": newest,
+	"DynamicContainers":                            newest,
+	"DynamicNodeLocalEphemeralVolumes":             newest,
+	"NetworkIsolatedPods":                          newest,
+	"PerPodPIDLimit":                               newest,
+	"PodCertificateMLDSA":                          newest,
+	"SecurityProfileOCI":                           newest,
 	"UserNamespacesHostNetworkSupport":             newest,
 	"VolumeBindMountOptions":                       newest,
 }
@@ -64,7 +71,17 @@ func (f ServerFacts) NodeFeatures(serverVersion string) []string {
 	if !f.enabled("NodeDeclaredFeatures", 36, serverVersion) {
 		return nil
 	}
-	return slices.DeleteFunc(slices.Sorted(maps.Keys(nodeFeatures)), func(name string) bool {
-		return !f.enabled(name, nodeFeatures[name], serverVersion)
-	})
+	var declared []string
+	for name, since := range nodeFeatures {
+		if !f.enabled(name, since, serverVersion) {
+			continue
+		}
+		// Kubernetes 1.38 renamed this feature, but not its gate. Emulating an older version does not undo that.
+		if name == "DRANodeAllocatableResources" && (ServerFacts{}).Minor(serverVersion) >= 38 {
+			name = "DRAExtraNodeAllocatableResources"
+		}
+		declared = append(declared, name)
+	}
+	slices.Sort(declared)
+	return declared
 }

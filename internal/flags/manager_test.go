@@ -145,6 +145,10 @@ func TestNodeFeatures(t *testing.T) {
 		{"v1.36.0", flags.ServerFacts{}, usual + " RestartAllContainersOnContainerExits"},
 		{"v1.37.3", flags.ServerFacts{EmulatedVersion: []string{"1.35"}}, ""},
 		{"v1.37.3", flags.ServerFacts{FeatureGates: []string{"RestartAllContainersOnContainerExits=false,VolumeBindMountOptions=true"}}, usual + " VolumeBindMountOptions"},
+		{
+			"v1.38.0-rc.0", flags.ServerFacts{FeatureGates: []string{"DRANodeAllocatableResources=true"}},
+			"DRAExtraNodeAllocatableResources DRAOptionalNodeOperations " + usual + " InPlacePodVerticalScalingMemoryBackedVolumes RestartAllContainersOnContainerExits",
+		},
 	} {
 		if got := strings.Join(test.server.NodeFeatures(test.version), " "); got != test.want {
 			t.Errorf("%s with %+v: got %q, want %q", test.version, test.server, got, test.want)

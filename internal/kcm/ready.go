@@ -14,7 +14,7 @@ import (
 )
 
 // The log is the only sign of readiness, because the process opens no port and kcmenv may not
-// create an object as a probe. These messages are the same from Kubernetes 1.30 to 1.37.
+// create an object as a probe. These messages are the same from Kubernetes 1.30 to 1.38.
 const (
 	collectorReady = "Proceeding to collect garbage"
 	cachesAwaited  = "Waiting for caches to sync"
