@@ -20,15 +20,15 @@ jobs:
     env:
       KCM_BIN_DIR: ${{ github.workspace }}/bin
     steps:
-      - uses: actions/checkout@v4
-      - uses: actions/setup-go@v5
+      - uses: actions/checkout@v7
+      - uses: actions/setup-go@v7
         with:
           go-version: stable
-      - uses: actions/cache@v4
+      - uses: actions/cache@v6
         with:
           path: bin
           key: kcmenv-${{ runner.os }}-${{ runner.arch }}-1.34
-      - uses: mamba-org/setup-micromamba@v2
+      - uses: mamba-org/setup-micromamba@v3
       - if: runner.os == 'Linux'
         run: sudo apt-get update -qq && sudo apt-get install -y -qq busybox
       - if: runner.os == 'Linux'
