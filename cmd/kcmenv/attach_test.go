@@ -94,12 +94,14 @@ func withWebhooks(name string) *kcmenv.Environment {
 
 func TestAttaching(t *testing.T) {
 	t.Parallel()
-	host := up(t, "--nodes", "2", "--fast-namespace-deletion", "--crds", crdFile(t, "Widget"))
+	host := up(t, "--nodes", "2", "--fast-namespace-deletion", "--crds", crdFile(t, "Widget"),
+		"--apiserver-flag", "service-cluster-ip-range="+serviceRange, "--apiserver-flag", "--feature-gates=APIResponseCompression=false")
 	for name, test := range map[string]func(*testing.T, upped){
 		"namespaces": attachedNamespaces, "reports": attachedReports, "denials": attachedDenials, "pausing": attachedPausing,
 		"steering": attachedSteering, "reset": attachedReset, "kept workloads": attachedAfterWorkloads, "failed reset": attachedAfterAFailedReset,
 		"webhooks": attachedWebhooks, "settling": attachedSettling, "other settings": attachedWithOtherSettings,
 		"stopped suite": attachedAndStopped, "killed suite": attachedAndKilled, "suspended host": attachedToSuspended,
+		"server flags": attachedWithServerFlags,
 	} {
 		t.Run(name, func(t *testing.T) { test(t, host) })
 	}
@@ -115,6 +117,21 @@ func TestAttaching(t *testing.T) {
 	host.status()
 	kit.WantError(t, env.ControllerManager.PauseGC(), "has ended; start it again")
 	kit.Eventually(t, func() error { return kit.Leftovers(t, host.tmp) })
+}
+
+const serviceRange = "10.77.0.0/16"
+
+func attachedWithServerFlags(t *testing.T, host upped) {
+	env := &kcmenv.Environment{}
+	env.ControlPlane.GetAPIServer().Configure().Set("service-cluster-ip-range", serviceRange).Append("feature-gates", "APIResponseCompression=false", "Other=true")
+	c, logged := attachTo(t, host.config, env)
+	kit.WantText(t, logged.String(), "lacks flags that this suite sets", `"kcmenv up --apiserver-flag 'feature-gates=Other=true'"`)
+	service := &corev1.Service{}
+	kit.Must(t, c.Get(t.Context(), types.NamespacedName{Namespace: "default", Name: "kubernetes"}, service))
+	kit.WantText(t, service.Spec.ClusterIP, "10.77.0.1")
+	if len(kit.Processes(t, host.tmp, "garbage-collector-controller", "--feature-gates=APIResponseCompression=false")) != 1 {
+		t.Error("the garbage collector lacks the API server's feature gate")
+	}
 }
 
 func attachedNamespaces(t *testing.T, host upped) {

@@ -16,6 +16,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/access"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/config"
+	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 	"github.com/kcmenv/envtest-kcm/internal/manifest"
 	"github.com/kcmenv/envtest-kcm/internal/process"
@@ -27,8 +28,8 @@ const defaultCluster = "kcmenv"
 // clusterFlags are the flags that run and up share.
 type clusterFlags struct {
 	featureFlags
-	names, crds         []string
-	address, kubeconfig string
+	names, crds, serverFlags []string
+	address, kubeconfig      string
 }
 
 func (f *clusterFlags) register(cmd *cobra.Command) {
@@ -36,6 +37,7 @@ func (f *clusterFlags) register(cmd *cobra.Command) {
 	set := cmd.Flags()
 	set.StringArrayVar(&f.names, "cluster", nil, "the `NAME` of a cluster and its context; repeat it for more, and the first is current")
 	set.StringArrayVar(&f.crds, "crds", nil, "the `PATH` of a file or folder of CRDs for every cluster; repeatable")
+	set.StringArrayVar(&f.serverFlags, "apiserver-flag", nil, "a flag for every API server, as `NAME=VALUE`, such as feature-gates=SomeGate=true; repeatable")
 	set.StringVar(&f.address, "bind-address", "", "the `IP` that the API servers listen on (default 127.0.0.1)")
 	set.StringVar(&f.kubeconfig, "kubeconfig", "", "the `FILE` to write the kubeconfig to (default: a temporary one)")
 }
@@ -76,8 +78,12 @@ func (f *clusterFlags) fleet() (kcmenv.Fleet, error) {
 			UseExistingCluster: ptr.To(false),
 			ControllerManager:  kcmenv.ControllerManager{Controllers: []string{f.controllers}},
 		}
+		server := env.ControlPlane.GetAPIServer().Configure()
+		if err := flags.SetTyped(server, f.serverFlags); err != nil {
+			return nil, fmt.Errorf("--apiserver-flag: %w", err)
+		}
 		if f.address != "" {
-			env.ControlPlane.GetAPIServer().Configure().Set("bind-address", f.address)
+			server.Set("bind-address", f.address)
 		}
 		fleet[name] = env
 	}

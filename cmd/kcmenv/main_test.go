@@ -168,6 +168,7 @@ func TestBadArguments(t *testing.T) {
 		"up --controllers gcc":              "--controllers: unknown",
 		"up --cluster a --cluster a":        "given twice",
 		"up --cluster a/b":                  "is unusable",
+		"up --apiserver-flag SomeGate=true": "--apiserver-flag: \"SomeGate=true\" is not a flag",
 		"up --bind-address everywhere":      "not an IP address",
 		"up --k8s-version new":              "--k8s-version",
 		"up --crds no-such-path":            "no-such-path",

@@ -47,6 +47,8 @@ type Description struct {
 	// Logs are the paths of the processes' log files.
 	Logs []string
 	Has  backend.Features
+	// ServerFlags are the values of --apiserver-flag.
+	ServerFlags []string
 }
 
 // A method is the URL path of a call. In and Out are the types of its argument and its result.

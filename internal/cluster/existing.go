@@ -22,8 +22,8 @@ var errNotFollowed = errors.New("this is an existing cluster, whose audit log kc
 type existingStart struct {
 	*start
 	plane *plane.Plane
-	// verb is the subcommand of the kcmenv that hosts the cluster, if one does.
-	verb string
+	// host describes the kcmenv that runs the cluster, if one does.
+	host attach.Description
 }
 
 func (s *existingStart) connect(context.Context) error {
@@ -58,7 +58,7 @@ func (s *existingStart) chooseBackend(ctx context.Context) error {
 	if guest == nil {
 		return s.useForeign(ctx)
 	}
-	s.backend, s.verb = guest, guest.Verb
+	s.backend, s.host = guest, guest.Description
 	s.cleanups.push(guest.Leave)
 	// Controllers that run alone use the caller's credentials, and have no deletion log.
 	if s.config.Mode == config.Alone {
@@ -122,7 +122,8 @@ func (s *existingStart) followLogs(host attach.Description) error {
 
 func (s *existingStart) checkSettings(context.Context) error {
 	if features := s.backend.Features(); !features.Foreign {
-		return checkAsGuest(s.config, features, s.verb, s.logger)
+		warnOfServerFlags(s.server.Flags, s.host, s.logger)
+		return checkAsGuest(s.config, features, s.host.Verb, s.logger)
 	}
 	warnAsForeigner(s.config, s.logger)
 	return nil

@@ -166,7 +166,7 @@ func (s *localStart) describe(ctx context.Context) (attach.Description, error) {
 	}
 	d := attach.Description{
 		UID: uid, Verb: s.config.Verb, Collector: s.server.CollectorUser, Manager: s.server.ManagerUser,
-		Audit: s.log.Paths(), Has: s.backend.Features(),
+		Audit: s.log.Paths(), Has: s.backend.Features(), ServerFlags: s.server.Flags,
 	}
 	for _, log := range s.guard.Logs() {
 		d.Logs = append(d.Logs, log.Path())

@@ -10,7 +10,9 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/backend"
 	"github.com/kcmenv/envtest-kcm/internal/config"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/flags"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
+	"github.com/kcmenv/envtest-kcm/internal/process"
 )
 
 // checkAsGuest compares a guest's settings with what its host has. It returns an error if the host
@@ -27,10 +29,10 @@ func checkAsGuest(cfg config.Config, host backend.Features, verb string, logger 
 		logger.Warn(errors.New("to use them, unset UseExistingCluster and USE_EXISTING_CLUSTER"), "the controller manager's flags do nothing on an attached cluster")
 	}
 
-	var problems, flags []string
+	var problems, options []string
 	if cfg.Nodes > host.Nodes {
 		problems = append(problems, fmt.Sprintf("has %d simulated nodes, and not %d", host.Nodes, cfg.Nodes))
-		flags = append(flags, fmt.Sprint("--nodes ", cfg.Nodes))
+		options = append(options, fmt.Sprint("--nodes ", cfg.Nodes))
 	}
 	// If the host has no nodes, their flag also brings the controllers that come with them.
 	wanted, err := controllers.Select(controllers.KnownCatalog().WithNodes(cfg.Nodes > 0 && host.Nodes > 0), cfg.Lists...)
@@ -42,7 +44,7 @@ func checkAsGuest(cfg config.Config, host backend.Features, verb string, logger 
 	})
 	if len(lacking) > 0 {
 		problems = append(problems, "lacks "+strings.Join(lacking, ", "))
-		flags = append(flags, "--controllers "+signed("+", lacking))
+		options = append(options, "--controllers "+signed("+", lacking))
 	}
 	// Extra controllers get no warning, since other suites may need them. The exception is
 	// a default controller, which this suite must have turned off on purpose.
@@ -51,9 +53,22 @@ func checkAsGuest(cfg config.Config, host backend.Features, verb string, logger 
 		warn("the attached cluster also runs "+strings.Join(unwanted, ", "), "--controllers="+signed("-", unwanted))
 	}
 	if len(problems) > 0 {
-		return fmt.Errorf("the attached cluster %s; %s", strings.Join(problems, ", and "), attach.StartItWith(verb, strings.Join(flags, " ")))
+		return fmt.Errorf("the attached cluster %s; %s", strings.Join(problems, ", and "), attach.StartItWith(verb, strings.Join(options, " ")))
 	}
 	return nil
+}
+
+// warnOfServerFlags names the API server's flags that a guest sets and its host lacks. That is no
+// error, since envtest ignores them on an existing cluster, and a suite may not need them there.
+func warnOfServerFlags(wanted []string, host attach.Description, logger *logging.Logger) {
+	var options []string
+	for _, flag := range flags.Lacking(wanted, host.ServerFlags) {
+		options = append(options, "--apiserver-flag "+process.Quote(flag))
+	}
+	// Under inject, the flags are those of another suite, and the command cannot add any.
+	if len(options) > 0 && host.Verb != "inject" {
+		logger.Warn(errors.New(attach.StartItWith(host.Verb, strings.Join(options, " "))), "the attached cluster's API server lacks flags that this suite sets")
+	}
 }
 
 func signed(sign string, names []string) string {

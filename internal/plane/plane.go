@@ -90,7 +90,11 @@ func (p *Plane) Attach(kubeContext string) (_ Server, err error) {
 	if len(p.env.KubeConfig) == 0 {
 		p.env.KubeConfig, err = kube.EncodeConfigs(map[string]*rest.Config{"envtest": admin}, "envtest")
 	}
-	return Server{Admin: admin, Own: admin, Collector: collector, Manager: admin, Facts: p.facts}, err
+	server := Server{Admin: admin, Own: admin, Collector: collector, Manager: admin, Facts: p.facts}
+	if p.env.ControlPlane.APIServer != nil {
+		server.Flags = p.serverFlags().Typed()
+	}
+	return server, err
 }
 
 // Adopt notes that another kcmenv process runs the attached cluster.

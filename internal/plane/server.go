@@ -23,6 +23,8 @@ type Server struct {
 	CollectorUser, ManagerUser kube.Identity
 	// LeavesEstablishing is set if the server waits for a kcm.Establisher to establish its CRDs.
 	LeavesEstablishing bool
+	// Flags are those that the caller's fields give the server, whether or not it was started with them.
+	Flags []string
 	// Facts returns what the server's flags say now, or nothing if they are unknown.
 	Facts func() flags.ServerFacts
 }

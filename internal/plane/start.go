@@ -42,6 +42,7 @@ type Options struct {
 // Start runs etcd and the API server. Even if it fails, the Plane must be stopped.
 func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	p.fill(o)
+	s.Flags = p.serverFlags().Typed()
 	leaving := flags.LeaveEstablishing(p.serverFlags(), o.Version.Minor)
 	s.LeavesEstablishing = len(leaving) > 0
 	p.supply(p.server().Configure(), o.Audit.flags)
