@@ -67,26 +67,37 @@ func (e *Environment) StartContext(ctx context.Context) (*rest.Config, error) {
 		return nil, backend.ErrRunning
 	}
 
-	var fields envtest.Environment
-	copyFields(&fields, *e)
-	l.plane = plane.New(fields, l.plane)
-	copyFields(e, l.plane.Fields())
-	e.ControllerManager.restorePath()
-	cfg, err := config.Read(e.fields(l.extras))
-	var c *cluster.Cluster
-	if err == nil {
-		c, err = cluster.Start(ctx, cfg, l.plane)
+	c, err := e.startCluster(ctx)
+	if l.plane.FellOver() {
+		c, err = e.startCluster(ctx)
 	}
-	l.plane.Seal()
-	fields = l.plane.Fields()
-	copyFields(e, fields)
 	if err != nil {
 		return nil, err
 	}
 	e.ControllerManager.fillPath(c)
+	fields := l.plane.Fields()
 	l.locked(func() { l.cluster, l.envtest = c, &fields })
 	manager.locked(func() { manager.home = c })
 	return e.Config, nil
+}
+
+// startCluster makes one attempt on a new plane, and fills in the fields. The caller must hold gate.busy.
+func (e *Environment) startCluster(ctx context.Context) (*cluster.Cluster, error) {
+	l := e.lifecycle()
+	var fields envtest.Environment
+	copyFields(&fields, *e)
+	l.plane = plane.New(fields, l.plane)
+	copyFields(e, l.plane.Fields())
+	defer func() {
+		l.plane.Seal()
+		copyFields(e, l.plane.Fields())
+	}()
+	e.ControllerManager.restorePath()
+	cfg, err := config.Read(e.fields(l.extras))
+	if err != nil {
+		return nil, err
+	}
+	return cluster.Start(ctx, cfg, l.plane)
 }
 
 // Stop stops the processes and removes their temporary files. It returns an error if a process had

@@ -8,6 +8,7 @@ import (
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
 
@@ -34,6 +35,26 @@ func (s *ownStart) startPlane(ctx context.Context) error {
 	}
 	s.server = server
 	s.cleanups.push(s.plane.Uninstall)
+	return nil
+}
+
+// untilHealthy takes steps while the API server finishes starting.
+func (s *ownStart) untilHealthy(steps ...step) step {
+	return func(ctx context.Context) error {
+		return s.plane.UntilHealthy(ctx, s.logger, func(ctx context.Context) error { return take(ctx, steps...) })
+	}
+}
+
+// warmCRDs has the API server set up each kind now, while it is idle, and not when the garbage collector asks.
+// A kind with a conversion webhook is left out, since that is not served yet.
+func (s *ownStart) warmCRDs(ctx context.Context) error {
+	var kinds []kube.Kind
+	for _, crd := range s.plane.Fields().CRDs {
+		if kind := kube.KindOf(crd); kind.Version != "" && kube.ConversionWebhook(crd) == "" {
+			kinds = append(kinds, kind)
+		}
+	}
+	s.client.List(ctx, kinds, "") // A failure only leaves the work for later.
 	return nil
 }
 

@@ -31,12 +31,13 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 	existing := &existingStart{start: s, plane: p}
 	steps := map[config.Mode][]step{
 		config.Own: {
-			readManifests(p), own.findBinaries, s.makeGuard, own.startPlane, own.connect, own.startParts,
-			s.install(p), own.startControllers, own.offer,
+			readManifests(p), own.findBinaries, s.makeGuard, own.startPlane,
+			own.untilHealthy(own.connect, own.startParts, s.installCRDs(p), own.warmCRDs),
+			s.installWebhooks(p), own.startControllers, own.offer,
 		},
 		config.Existing: {
 			readManifests(p), s.makeGuard, existing.connect, existing.awaitServer, existing.chooseBackend, existing.checkSettings,
-			s.install(p), existing.takeBaseline,
+			s.installCRDs(p), s.installWebhooks(p), existing.takeBaseline,
 		},
 		config.Alone:   {s.makeGuard, existing.connect, existing.chooseBackend, existing.startControllersBeside},
 		config.Visited: {s.makeGuard, existing.connect, existing.chooseBackend},
@@ -156,12 +157,23 @@ func (s *start) observe(log *audit.Log, find deletions.OwnerFinder) {
 	s.cleanups.pushInfallible(s.record.Follow(find))
 }
 
-func (s *start) install(p *plane.Plane) step {
+func (s *start) installCRDs(p *plane.Plane) step {
 	return func(ctx context.Context) error {
 		p.SetConfig(s.server.Admin)
-		err := p.Install(ctx, s.guard)
+		err := p.InstallCRDs(ctx, s.guard)
 		s.scheme = p.Fields().Scheme
-		// Even a start that has failed or been cancelled may have installed some.
-		return errors.Join(err, s.backend.Install(context.WithoutCancel(ctx), p.Webhooks()))
+		return errors.Join(err, s.noteWebhooks(ctx, p))
 	}
+}
+
+func (s *start) installWebhooks(p *plane.Plane) step {
+	return func(ctx context.Context) error {
+		err := p.InstallWebhooks(ctx)
+		return errors.Join(err, s.noteWebhooks(ctx, p))
+	}
+}
+
+// noteWebhooks tells the backend of them. Even a step that has failed or been cancelled may have installed some.
+func (s *start) noteWebhooks(ctx context.Context, p *plane.Plane) error {
+	return s.backend.Install(context.WithoutCancel(ctx), p.Webhooks())
 }

@@ -39,6 +39,7 @@ type gate func(ctx context.Context, crd types.UID)
 // earlier time. If this process is paused, the API server establishes the CRD itself.
 type Establisher struct {
 	client  *kube.Client
+	watch   *crdWatch
 	stop    context.CancelFunc
 	running sync.WaitGroup
 	slots   chan struct{}
@@ -52,11 +53,11 @@ type Establisher struct {
 // StartEstablisher starts an Establisher in the background, and returns at once.
 func StartEstablisher(client *kube.Client) *Establisher {
 	lifetime, stop := context.WithCancel(context.Background())
-	e := &Establisher{client: client, stop: stop, slots: make(chan struct{}, parallelWrites), abandon: map[types.UID]context.CancelFunc{}}
+	e := &Establisher{client: client, watch: newCRDWatch(), stop: stop, slots: make(chan struct{}, parallelWrites), abandon: map[types.UID]context.CancelFunc{}}
 	e.background(func() {
-		kube.FollowCRDs(lifetime, client, func(crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
+		e.watch.run(lifetime, client, func(crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
 			e.observe(lifetime, crd, gone)
-		}, func(error) {})
+		})
 	})
 	return e
 }

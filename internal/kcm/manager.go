@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
 	"sigs.k8s.io/controller-runtime/pkg/envtest"
@@ -164,20 +165,21 @@ func (m *Manager) startCollector(ctx, lifetime context.Context) error {
 
 // followCRDs tells the collector of each change to the CRDs. It returns once they have first been listed.
 func (m *Manager) followCRDs(ctx, lifetime context.Context) error {
-	first := make(chan error, 1)
-	m.background(func() {
-		kube.FollowCRDs(lifetime, m.options.Client, m.collector.observe, func(err error) {
-			if (err == nil || kube.Refused(err)) && len(first) == 0 {
-				first <- err
-			}
+	watch := m.options.Establisher.watch
+	if watch == nil {
+		watch = newCRDWatch()
+		m.background(func() {
+			watch.run(lifetime, m.options.Client, func(*apiextensionsv1.CustomResourceDefinition, bool) {})
 		})
-	})
-	select {
-	case err := <-first:
-		return err
-	case <-ctx.Done():
-		return context.Cause(ctx)
 	}
+	if err := watch.subscribe(ctx, m.collector.observe); err != nil {
+		return err
+	}
+	m.background(func() {
+		<-lifetime.Done()
+		watch.unsubscribe()
+	})
+	return nil
 }
 
 func (m *Manager) background(run func()) {

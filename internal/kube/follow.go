@@ -2,10 +2,8 @@ package kube
 
 import (
 	"context"
-	"slices"
 	"time"
 
-	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/api/meta"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/runtime"
@@ -75,18 +73,4 @@ func Follow[T metav1.Object, L List](ctx context.Context, source Source[L], chan
 			}
 		}
 	}
-}
-
-// FollowCRDs is Follow for CustomResourceDefinitions. It does not keep their schemas, which can
-// take many megabytes. changed still gets the whole CRD, and may keep it and change its status.
-func FollowCRDs(ctx context.Context, c *Client, changed func(crd *apiextensionsv1.CustomResourceDefinition, gone bool), listed func(error)) {
-	Follow(ctx, c.Extensions.ApiextensionsV1().CustomResourceDefinitions(), func(crd *apiextensionsv1.CustomResourceDefinition, gone bool) {
-		whole := *crd
-		whole.Status = *crd.Status.DeepCopy()
-		crd.Annotations, crd.Spec.Versions = nil, slices.Clone(crd.Spec.Versions)
-		for i := range crd.Spec.Versions {
-			crd.Spec.Versions[i].Schema = nil
-		}
-		changed(&whole, gone)
-	}, listed)
 }

@@ -24,7 +24,7 @@ import (
 // envtest's default of 100 ms would be spent idle.
 const crdPoll = 10 * time.Millisecond
 
-// ReadManifests gathers what Install will install. It comes before any process
+// ReadManifests gathers the CRDs and webhooks to install. It comes before any process
 // starts, so that a bad file is reported at once.
 func (p *Plane) ReadManifests() (err error) {
 	env, crds, hooks := &p.env, &p.env.CRDInstallOptions, &p.env.WebhookInstallOptions
@@ -61,8 +61,8 @@ func (p *Plane) ReadManifests() (err error) {
 	return err
 }
 
-// Install installs the CRDs and the webhooks, in the same steps as envtest's Start.
-func (p *Plane) Install(ctx context.Context, guard *process.Guard) (err error) {
+// InstallCRDs and then InstallWebhooks take the same steps as envtest's Start.
+func (p *Plane) InstallCRDs(ctx context.Context, guard *process.Guard) (err error) {
 	env, hooks, admin := &p.env, &p.env.WebhookInstallOptions, obeying(ctx, p.env.Config)
 	env.Scheme = cmp.Or(env.Scheme, scheme.Scheme)
 	p.keepWebhookAddress()
@@ -91,7 +91,12 @@ func (p *Plane) Install(ctx context.Context, guard *process.Guard) (err error) {
 	if err != nil {
 		return fmt.Errorf("install the CRDs: %w", cmp.Or(context.Cause(ctx), err))
 	}
-	if err := hooks.Install(admin); err != nil {
+	return nil
+}
+
+// InstallWebhooks needs a healthy API server. One that is starting could be refused its own objects.
+func (p *Plane) InstallWebhooks(ctx context.Context) error {
+	if err := p.env.WebhookInstallOptions.Install(obeying(ctx, p.env.Config)); err != nil {
 		return fmt.Errorf("install the webhooks: %w", cmp.Or(context.Cause(ctx), err))
 	}
 	return nil

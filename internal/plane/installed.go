@@ -11,7 +11,7 @@ import (
 // goes by its value at Stop.
 func (p *Plane) SetCleanUp(cleanUp bool) { p.env.CRDInstallOptions.CleanUpAfterUse = cleanUp }
 
-// Uninstall removes the CRDs that Install was given, if CleanUpAfterUse asks for that.
+// Uninstall removes the CRDs that InstallCRDs was given, if CleanUpAfterUse asks for that.
 func (p *Plane) Uninstall() error {
 	if !p.env.CRDInstallOptions.CleanUpAfterUse {
 		return nil
@@ -19,7 +19,7 @@ func (p *Plane) Uninstall() error {
 	return envtest.UninstallCRDs(p.env.Config, envtest.CRDInstallOptions{CRDs: p.installed})
 }
 
-// Webhooks returns the webhooks that Install has put into the cluster, or has tried to.
+// Webhooks returns the webhooks that the caller's fields put into the cluster.
 func (p *Plane) Webhooks() sweep.Webhooks {
 	hooks := p.env.WebhookInstallOptions
 	installed := sweep.Webhooks{CA: hooks.LocalServingCAData}

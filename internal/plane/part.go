@@ -47,7 +47,7 @@ type part struct {
 
 	log          *process.Log
 	wrap         process.WrapOptions
-	beforeLaunch []func()
+	beforeLaunch []func(launch)
 	// started is set once Start has succeeded. Until then, Start reports a death, and it is not logged.
 	started atomic.Bool
 
@@ -132,6 +132,12 @@ func (l launch) isReady() bool {
 
 func (l launch) runs() bool { return l.isReady() && (l.wrapper == nil || !l.wrapper.Ended()) }
 
+func (p *part) runs() bool {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.ContainsFunc(p.launches, launch.runs)
+}
+
 // Append implements envtest.Arg.
 func (p *part) Append(...string) envtest.Arg { return p }
 
@@ -145,7 +151,7 @@ func (p *part) Get([]string) []string {
 	}
 	p.seen = next.state
 	for _, prepare := range p.beforeLaunch {
-		prepare()
+		prepare(next)
 	}
 	next.hurry()
 	var err error

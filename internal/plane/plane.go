@@ -37,6 +37,10 @@ type Plane struct {
 	// parts is etcd and the API server, and is empty unless Start has run.
 	parts  []*part
 	signer *signer
+	// headStart is nil if Start returns only once the API server is healthy.
+	headStart *headStart
+	// fellOver is set if this run failed after its head start, and cautious if the run before did.
+	fellOver, cautious bool
 	// adopted is set if the Plane is attached to a cluster that another kcmenv process runs.
 	adopted bool
 }
@@ -46,7 +50,7 @@ type Plane struct {
 func New(fields envtest.Environment, previous *Plane) *Plane {
 	p := &Plane{env: fields}
 	if previous != nil {
-		p.previous = addressesOf(fields)
+		p.previous, p.cautious = addressesOf(fields), previous.fellOver
 		previous.env = fields
 		previous.filled.revert()
 		p.env = previous.env
@@ -105,11 +109,7 @@ func (p *Plane) SetConfig(admin *rest.Config) { p.env.Config = admin }
 
 // Halted reports whether the test has stopped both processes through envtest's own methods.
 func (p *Plane) Halted() bool {
-	return len(p.parts) > 0 && !slices.ContainsFunc(p.parts, func(part *part) bool {
-		part.mu.Lock()
-		defer part.mu.Unlock()
-		return slices.ContainsFunc(part.launches, launch.runs)
-	})
+	return len(p.parts) > 0 && !slices.ContainsFunc(p.parts, (*part).runs)
 }
 
 // Stop ends the processes that Start ran, and reports any that had died.

@@ -26,7 +26,7 @@ func newSigner(server *envtest.APIServer, dir string) (*signer, error) {
 // interpose points --client-ca-file at the bundle, and makes the signer the server's Authn. It runs
 // before each launch, when the real Authn has named its CA's file but not yet written it. So the
 // bundle is written later, by Start.
-func (s *signer) interpose() {
+func (s *signer) interpose(launch) {
 	if file := (flags.Given{Configured: s.server.Configure()}).Value(clientCAFlag); file != s.bundleFile {
 		s.theirFile = file
 	}

@@ -25,6 +25,8 @@ import (
 // startAttempts is how many times envtest tries to start the control plane.
 const startAttempts = 5
 
+const retrying = "the control plane failed to start; trying again"
+
 // Options are what Start needs besides the caller's fields.
 type Options struct {
 	Config config.Config
@@ -39,7 +41,8 @@ type Options struct {
 	Logger *logging.Logger
 }
 
-// Start runs etcd and the API server. Even if it fails, the Plane must be stopped.
+// Start runs etcd and the API server, and returns once that answers. UntilHealthy waits for the rest.
+// Even if it fails, the Plane must be stopped.
 func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	p.fill(o)
 	s.Flags = p.serverFlags().Typed()
@@ -47,6 +50,11 @@ func (p *Plane) Start(ctx context.Context, o Options) (s Server, err error) {
 	s.LeavesEstablishing = len(leaving) > 0
 	p.supply(p.server().Configure(), o.Audit.flags)
 	p.supply(p.server().Configure(), leaving)
+	if !p.cautious {
+		headStart, stop := newHeadStart()
+		defer stop()
+		p.headStart = headStart
+	}
 	if err := p.prepare(o); err != nil {
 		return s, err
 	}
@@ -90,7 +98,13 @@ func (p *Plane) prepare(o Options) (err error) {
 		}
 		serverPart.beforeLaunch = append(serverPart.beforeLaunch, p.signer.interpose)
 	}
-	serverPart.beforeLaunch = append(serverPart.beforeLaunch, o.Audit.Log.Restarted)
+	serverPart.beforeLaunch = append(serverPart.beforeLaunch, func(l launch) {
+		o.Audit.Log.Restarted()
+		// A test that restarts the server expects it to be healthy afterwards.
+		if p.headStart != nil && !serverPart.started.Load() {
+			p.headStart.divert(l)
+		}
+	})
 	p.watchLegacyArgs(&p.lent)
 	watchFlags(&p.lent, server.Configure(), clientCAFlag)
 	// envtest collects the flags' names before the signer sets this one, so the name
@@ -146,7 +160,7 @@ func (p *Plane) launch(ctx context.Context, o Options) error {
 		} else if attempt == startAttempts || time.Since(began) > 2*o.Config.StartTimeout {
 			return err
 		}
-		o.Logger.Info("the control plane failed to start; trying again", "reason", err.Error())
+		o.Logger.Info(retrying, "reason", err.Error())
 		tried.revert()
 	}
 }
