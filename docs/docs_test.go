@@ -27,7 +27,6 @@ import (
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 	"k8s.io/apimachinery/pkg/types"
 	"k8s.io/client-go/rest"
-	"k8s.io/utils/ptr"
 	ctrl "sigs.k8s.io/controller-runtime"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 
@@ -61,7 +60,7 @@ func TestSnippetsCompile(t *testing.T) {
 	source := preamble
 	for path, page := range pages(t) {
 		for _, match := range regexp.MustCompile("(?s)```go\n(.*?)```").FindAllStringSubmatchIndex(page, -1) {
-			// A whole file is an example, which has a test of its own.
+			// A whole file is an example, which a test or a script of its own runs.
 			if strings.HasPrefix(page[match[2]:], "package ") {
 				continue
 			}
@@ -77,7 +76,7 @@ func TestSnippetsCompile(t *testing.T) {
 }
 
 func TestTheFirstTestIsTheOneThatRuns(t *testing.T) {
-	kit.WantText(t, kit.ReadFile(t, "../README.md"), "```go\n"+kit.ReadFile(t, "../examples/quickstart/quickstart_test.go")+"```")
+	kit.WantText(t, kit.ReadFile(t, "start.md"), "```go\n"+kit.ReadFile(t, "../examples/quickstart/quickstart_test.go")+"```")
 }
 
 func TestLinksLeadSomewhere(t *testing.T) {

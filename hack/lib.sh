@@ -38,3 +38,11 @@ serve_module() {
   GOPROXY="file://$work/proxy,$(go env GOPROXY)"
   export GOPROXY GONOSUMDB=$module
 }
+
+# Has Go fetch the module from this repository, as from a git URL. Go remembers where a module came
+# from, so this gets a module cache of its own, which takes the dependencies from the usual one where it can.
+serve_from_git() {
+  GOPROXY="file://$(go env GOMODCACHE)/cache/download,$(go env GOPROXY)"
+  export GOPROXY GOMODCACHE=$work/modules GOPRIVATE=$module GOFLAGS="${GOFLAGS:-} -trimpath"
+  export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0="url.file://$root.insteadOf" GIT_CONFIG_VALUE_0="https://$module" GIT_ALLOW_PROTOCOL=file
+}

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Installs HEAD from outside the checkout, from a clone as the README says, from a
+# Installs HEAD from outside the checkout, from a clone as the manual says, from a
 # git URL and from a module zip, and runs the main job with the library and with
 # the command. Needs zip.
 # shellcheck source=hack/lib.sh
@@ -50,17 +50,13 @@ step "from a clone"
 git clone -q . "$work/checkout"
 (
   try_install clone "$work/checkout"
-  if docker_build "go mod download"; then fail "the README says that a replace line breaks docker-build, but it does not"; fi
-  docker_build "$(sed -n 's/^+RUN //p' "$root/README.md")"
+  if docker_build "go mod download"; then fail "the manual says that a replace line breaks docker-build, but it does not"; fi
+  docker_build "$(sed -n 's/^+RUN //p' "$root/docs/start.md")"
 )
 
 step "from a git URL"
 (
-  # Go remembers where a module came from, so this gets a module cache of its own,
-  # which takes the dependencies from the usual one where it can.
-  GOPROXY="file://$(go env GOMODCACHE)/cache/download,$(go env GOPROXY)"
-  export GOPROXY GOMODCACHE=$work/modules GOPRIVATE=$module GOFLAGS="${GOFLAGS:-} -trimpath"
-  export GIT_CONFIG_COUNT=1 GIT_CONFIG_KEY_0="url.file://$root.insteadOf" GIT_CONFIG_VALUE_0="https://$module" GIT_ALLOW_PROTOCOL=file
+  serve_from_git
   try_install git "$(git rev-parse HEAD)"
 )
 

@@ -109,34 +109,6 @@ if go test -count=1 ./internal/controller >"$work/output"; then fail "the spoile
 grep 'garbage collector: deleted' "$work/output" || fail "the deletion is not shown"
 edit '/return false/d' internal/controller/cascade_test.go
 
-step "a Settle spec, with the lines from the manual"
-cp internal/controller/suite_test.go "$work/suite_test.go"
-edit "s|^\t$ours|&\n\tctrl \"sigs.k8s.io/controller-runtime\"\n\t\"$module/kcmenv/kcmtest\"|
-/Expect(k8sClient).NotTo(BeNil())/a kcmtest.Manager(GinkgoT(), testEnv, nil, ctrl.Options{}, func(mgr ctrl.Manager) error { \\
-  return (\&CartReconciler{Client: mgr.GetClient(), Scheme: mgr.GetScheme()}).SetupWithManager(mgr) })" internal/controller/suite_test.go
-cat >internal/controller/settle_test.go <<GO
-package controller
-
-import (
-	. "github.com/onsi/ginkgo/v2"
-	. "github.com/onsi/gomega"
-	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
-
-	shopv1 "example.com/shop/api/v1"
-	"$module/kcmenv/kcmtest"
-)
-
-var _ = It("settles and restarts", func() {
-	cart := &shopv1.Cart{ObjectMeta: metav1.ObjectMeta{Namespace: kcmtest.Namespace(GinkgoT(), testEnv), Name: "cart"}, Spec: shopv1.CartSpec{Foo: new("x")}}
-	Expect(k8sClient.Create(ctx, cart)).To(Succeed())
-	kcmtest.Settle(GinkgoT(), testEnv)
-	kcmtest.Restart(GinkgoT(), testEnv)
-})
-GO
-go test -count=1 ./internal/controller
-rm internal/controller/settle_test.go
-cp "$work/suite_test.go" internal/controller/suite_test.go
-
 step "the cascade with plain envtest, which must fail"
 rm internal/controller/kcmtest_test.go
 edit "s|$ours|$theirs|" "${suites[@]}"

@@ -19,7 +19,7 @@ const (
 	workFolder = ".kcmenv"
 )
 
-// A Store is where binaries are kept. docs/binaries.md describes the layout,
+// A Store is where binaries are kept. docs/architecture.md describes the layout,
 // which every later release must be able to open.
 type Store struct {
 	// sets holds the complete version folders, and work holds everything else.
