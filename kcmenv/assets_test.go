@@ -58,7 +58,9 @@ func TestAssetFolderWithoutManagerOrSchedulerCostsOneDownloadOfEach(t *testing.T
 }
 
 func TestNothingConfiguredFetchesEverything(t *testing.T) {
-	mirror, store, version := kit.NewMirror(t), t.TempDir(), kit.RealVersion(t)
+	mirror, store := kit.NewMirror(t), t.TempDir()
+	// A pre-release would have to be named.
+	version, _, _ := strings.Cut(kit.RealVersion(t), "-")
 	mirror.PublishIndexed(t, version, kit.Wrappers("etcd", "kube-apiserver", "kubectl", kit.Manager))
 	kit.Setenv(t, append(mirror.Env(), "KCM_BIN_DIR="+store, "KUBEBUILDER_ASSETS=")...)
 	// Binaries in envtest's legacy folder would rightly be preferred.

@@ -57,6 +57,7 @@ func TestANodesTaintsFollowItsState(t *testing.T) {
 	for state, want := range map[string]string{"unreachable": nodeUnreachable, "NotReady": "[False False False False not-ready:NoExecute not-ready:NoSchedule]"} {
 		annotate(c, n, "kcmenv/node-state", state)
 		await(want)
+		kcmtest.Settle(t, env) // The pod follows its node.
 		awaitUnready(t, env, pod, "evicted only after its default toleration of 300 s", "LoseNode")
 		annotate(c, n, "kcmenv/node-state", "Not"+state)
 		c.AwaitWarning(n, "InvalidAnnotation", "Not"+state)

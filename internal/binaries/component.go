@@ -59,11 +59,10 @@ func (f *Fetcher) settle(ctx context.Context, c candidate, server Version, serve
 // ResolveManager finds a controller manager for an API server that is already
 // running at address, and reports serverVersion.
 func (f *Fetcher) ResolveManager(ctx context.Context, request Request, serverVersion, address string) (string, Version, error) {
-	server, ok := parseVersion(serverVersion)
+	server, ok := upstreamVersion("Kubernetes " + serverVersion)
 	if !ok {
 		return "", Version{}, fmt.Errorf("the API server at %s reports the unreadable version %q", address, serverVersion)
 	}
-	server.Pre = ""
 	probing, cancel := WithPatience(ctx, request.StartTimeout)
 	defer cancel()
 	return f.settle(ctx, f.lookFor(probing, request, ControllerManager, ""), server, address)

@@ -40,9 +40,18 @@ func fileName(name string, platform Platform) string {
 	return name
 }
 
-var reportedVersion = regexp.MustCompile(`(?:Kubernetes|Version:) +v?(\d+\.\d+\.\d+)`)
+var reportedVersion = regexp.MustCompile(`(?:Kubernetes|Version:) +v?(\d+\.\d+\.\d+(?:-(?:alpha|beta|rc)\.\d+)?)`)
 
-// probe asks a binary for its version. Vendors' suffixes are dropped.
+// upstreamVersion finds the release in what a binary reports. A vendor's suffix is dropped, but a pre-release's is not.
+func upstreamVersion(report string) (Version, bool) {
+	match := reportedVersion.FindStringSubmatch(report)
+	if match == nil {
+		return Version{}, false
+	}
+	return parseVersion(match[1])
+}
+
+// probe asks a binary for its version.
 func probe(ctx context.Context, name, path string) (Version, error) {
 	args := []string{"--version"}
 	if name == Kubectl {
@@ -52,10 +61,8 @@ func probe(ctx context.Context, name, path string) (Version, error) {
 	if err != nil {
 		return Version{}, err
 	}
-	if match := reportedVersion.FindStringSubmatch(output); match != nil {
-		if v, ok := parseVersion(match[1]); ok {
-			return v, nil
-		}
+	if v, ok := upstreamVersion(output); ok {
+		return v, nil
 	}
 	return Version{}, fmt.Errorf("%s reports no version%s", path, process.Excerpt(output))
 }

@@ -78,6 +78,17 @@ func TestManagerMatchesTheServer(t *testing.T) {
 	}
 }
 
+func TestAPreReleaseGetsItsOwnManager(t *testing.T) {
+	r := newRig(t, "1.38.0-rc.1", "1.34.1")
+	for server, want := range map[string]string{"1.38.0-rc.1": "1.38.0-rc.1", "1.38.0-rc.1.12+abcdef": "1.38.0-rc.1", "1.34.1-eks-abcdef": "1.34.1"} {
+		beside := r.resolve(Request{AssetsDirectory: folder(t, t.TempDir(), server, envtestNames()...)})
+		_, running, err := r.fetcher().ResolveManager(t.Context(), Request{}, "v"+server, "an address")
+		if err != nil || beside.Manager.String() != want || running.String() != want {
+			t.Errorf("for %s, got %s and %s, %v", server, beside.Manager, running, err)
+		}
+	}
+}
+
 func TestSkewAndSupport(t *testing.T) {
 	r := newRig(t, "1.29.4", "1.35.0")
 	for _, test := range []struct{ server, manager, want string }{

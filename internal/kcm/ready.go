@@ -27,7 +27,7 @@ const (
 
 var (
 	skipped    = regexp.MustCompile(`(Controller is disabled by a feature gate|Warning: skipping controller|Skipping a cloud provider controller)".*?\bcontroller"?[=:]"([a-z0-9-]+)"(?:.*requiredFeatureGates"?[=:](\S*\]))?`)
-	missingAPI = regexp.MustCompile(`failed to list \*(\S+): the server could not find the requested resource`)
+	missingAPI = regexp.MustCompile(`failed to list \*(\S+): (?:the server could not find the requested resource|404 page not found)`)
 )
 
 // awaitControllers waits for the controllers other than the garbage collector.
