@@ -114,7 +114,8 @@ func (t *Tracker) noteRead(e *audit.Event) {
 	p, known := t.polls.Get(ref)
 	// A tear-down often waits for the very thing that the test has given up on. That is no answer to the test's Poll.
 	deleted, _ := t.deleted.Get(ref.Home())
-	if !known || p.Wait != test.Wait || at.Sub(p.Last) > longestPause || p.Stalled() && deleted.After(p.Last) {
+	tornDown := known && p.Stalled() && deleted.After(p.Last) && !deleted.After(e.RequestReceivedTimestamp)
+	if !known || tornDown || p.Wait != test.Wait || at.Sub(p.Last) > longestPause {
 		p = &Poll{Ref: ref, Began: at, changed: true}
 	}
 	if p.changed {

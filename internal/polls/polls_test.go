@@ -82,3 +82,19 @@ func TestATearDownDoesNotAnswerAStalledPoll(t *testing.T) {
 		t.Errorf("the tear-down's read went on with the poll of %s", stalled.Began)
 	}
 }
+
+// A read is logged only once it has been answered, and by then the test may have begun its tear-down.
+func TestAnAnswerCountsEvenIfItIsLoggedAfterTheTearDown(t *testing.T) {
+	log, list := audittest.New(t), audittest.Done("test", "list", "jobs.batch shop/")
+	tracker, later := NewTracker(log.Log), time.Now().Add(time.Second)
+	log.Add(audittest.Poll(list, 8)...)
+	stalled := tracker.Of(list.ObjectRef)
+	log.Add(
+		audittest.At(audittest.Done(kube.ManagerUser, "create", "jobs.batch shop/a"), later),
+		audittest.At(audittest.Done("test", "delete", "secrets shop/owner"), later.Add(2*time.Millisecond)),
+		audittest.At(list, later.Add(time.Millisecond)),
+	)
+	if answered := tracker.Of(list.ObjectRef); !answered.Began.Equal(stalled.Began) || answered.Stalled() {
+		t.Errorf("the poll of %s was not answered", stalled.Began)
+	}
+}
