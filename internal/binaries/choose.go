@@ -19,20 +19,21 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string)
 	}
 	offline := f.offline(selector)
 	local := f.local(selector, names, offline)
-	content := len(local) > 0 && (offline || !selector.spec.CheckLatest)
+	suffices := len(local) > 0 && (offline || !selector.spec.CheckLatest)
+	mayFetch := !offline && f.Store.unusable() == nil
 	switch {
-	case content && (offline || !hasCacheBug(local[0], names) || f.Store.unusable() != nil):
+	case suffices && (!mayFetch || !hasCacheBug(local[0], names)):
 		return local[0], nil
 	case offline && selector.isAny():
 		return Version{}, forbidden(fmt.Sprintf("no version from 1.%d on is installed for %s", oldestMinor, f.Platform), names)
 	case offline:
 		return Version{}, forbidden(fmt.Sprintf("no version that matches %s is installed for %s", selector, f.Platform), names)
-	case f.Store.unusable() != nil:
+	case !mayFetch:
 		return Version{}, f.Store.unusable()
 	}
 
 	s := survey{Fetcher: f, selector: selector, names: names}
-	if content {
+	if suffices {
 		s.best = offer{Version: local[0], flawed: true}
 	}
 	if f.Force {

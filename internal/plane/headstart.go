@@ -6,6 +6,7 @@ import (
 	"crypto/tls"
 	"errors"
 	"fmt"
+	"io"
 	"net"
 	"net/http"
 	"net/url"
@@ -76,7 +77,8 @@ func (h *headStart) ask(ctx context.Context) int {
 	if err != nil {
 		return 0
 	}
-	_, _ = kube.ReadBody(response) // This only lets the connection be used again.
+	defer response.Body.Close()
+	_, _ = io.Copy(io.Discard, response.Body) // This only lets the connection be used again.
 	return response.StatusCode
 }
 
