@@ -11,8 +11,8 @@ import (
 // offline reports whether fetching is forbidden.
 func (f *Fetcher) offline(selector Selector) bool { return f.InstalledOnly || selector.onDisk }
 
-// choose picks one version: the newest installed, unless the selector asks for the newest on offer
-// or the installed one has the cache bug.
+// choose picks one version. What is installed will do, unless the selector asks for the newest on
+// offer, or something speaks against it.
 func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string) (Version, error) {
 	if v, ok := selector.exact(); ok {
 		return v, nil
@@ -22,7 +22,7 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string)
 	suffices := len(local) > 0 && (offline || !selector.spec.CheckLatest)
 	mayFetch := !offline && f.Store.unusable() == nil
 	switch {
-	case suffices && (!mayFetch || !hasCacheBug(local[0], names)):
+	case suffices && !mayFetch:
 		return local[0], nil
 	case offline && selector.isAny():
 		return Version{}, forbidden(fmt.Sprintf("no version from 1.%d on is installed for %s", oldestMinor, f.Platform), names)
@@ -33,30 +33,20 @@ func (f *Fetcher) choose(ctx context.Context, selector Selector, names []string)
 	}
 
 	s := survey{Fetcher: f, selector: selector, names: names}
+	var err error
 	if suffices {
-		s.best = offer{Version: local[0], flawed: true}
+		err = s.improveOn(ctx, local)
+	} else {
+		err = s.findNewest(ctx, local)
 	}
-	if f.Force {
-		local = nil
-	}
-	s.canSettle = len(local) > 0 && !selector.insists()
-	if err := s.run(ctx); err != nil {
+	if err != nil {
 		return Version{}, err
 	}
-	switch {
-	case s.best.exists():
-		chosen := selector.filter(append(local, s.best.Version))[0]
-		if hasCacheBug(chosen, names) {
-			f.tell(s.failed)
-			f.Status.Say(fmt.Sprintf("using %s for lack of a later patch, although %s", chosen, cachebug.Warning(chosen.String())))
-		}
-		return chosen, nil
-	case s.canSettle:
+	if s.best.flawed {
 		f.tell(s.failed)
-		f.Status.Say(fmt.Sprintf("using %s, which is installed, because the newest version could not be looked up", local[0]))
-		return local[0], nil
+		f.Status.Say(fmt.Sprintf("using %s for lack of a later patch, although %s", s.best, cachebug.Warning(s.best.String())))
 	}
-	return Version{}, s.failed.error(fmt.Sprintf("a version that matches %s for %s", selector, f.Platform), names[0])
+	return s.best.Version, nil
 }
 
 // local returns the matching versions on the disk, newest first. If no version is named, a

@@ -38,6 +38,64 @@ func hasCacheBug(v Version, names []string) bool {
 	return slices.Contains(names, ControllerManager) && cachebug.Affects(v.Minor, v.Patch)
 }
 
+// improveOn starts from the local versions, and asks the sources only if none of those is ideal.
+func (s *survey) improveOn(ctx context.Context, local []Version) error {
+	for _, v := range local {
+		s.consider(s.localOffer(ctx, v))
+		if s.best.ideal() {
+			return nil
+		}
+	}
+	return s.run(ctx)
+}
+
+// findNewest asks the sources. A local version is taken if it is newer, or if it will do and no source has answered.
+func (s *survey) findNewest(ctx context.Context, local []Version) error {
+	if s.Force {
+		local = nil
+	}
+	s.canSettle = len(local) > 0 && !s.selector.insists()
+	if err := s.run(ctx); err != nil {
+		return err
+	}
+	switch {
+	case !s.best.exists() && !s.canSettle:
+		return s.failed.error(fmt.Sprintf("a version that matches %s for %s", s.selector, s.Platform), s.names[0])
+	case !s.best.exists():
+		s.tell(s.failed)
+		s.Status.Say(fmt.Sprintf("using %s, which is installed, because the newest version could not be looked up", local[0]))
+		s.best = offer{Version: local[0]}
+	case len(local) > 0 && newestFirst(local[0], s.best.Version) < 0:
+		offered := s.best
+		s.best = s.localOffer(ctx, local[0])
+		s.consider(offered)
+	}
+	return nil
+}
+
+// localOffer judges a version on the disk. Its folder may be setup-envtest's, and so lack some binaries.
+func (s *survey) localOffer(ctx context.Context, v Version) offer {
+	o := offer{Version: v, flawed: hasCacheBug(v, s.names)}
+	release := Release{Version: v, Platform: s.Platform}
+	missing := slices.DeleteFunc(slices.Clone(s.names), func(name string) bool {
+		return slices.Contains(releasesIn(slices.Concat(s.Store.shelves(), s.alsoShelves), []string{name}), release)
+	})
+	if len(missing) == 0 || !slices.Contains(s.sourceNames, buildSource{}.name()) {
+		return o
+	}
+	for _, src := range s.sources() {
+		if _, builds := src.(buildSource); builds {
+			break
+		}
+		// If a source cannot be asked, fetching from it gives the reason.
+		if prebuilt, _ := src.prebuilt(ctx, release, missing); prebuilt {
+			return o
+		}
+	}
+	o.compiled = true
+	return o
+}
+
 // run stops at the first ideal offer. It returns only an error after which no other source may be tried.
 func (s *survey) run(ctx context.Context) error {
 	for _, src := range s.sources() {
@@ -59,10 +117,10 @@ func (s *survey) run(ctx context.Context) error {
 }
 
 func (s *survey) worthBuilding() bool {
-	if s.canSettle && len(s.failed.reasons) > 0 {
-		return false
+	if s.best.exists() {
+		return s.best.flawed
 	}
-	return !s.best.exists() || s.best.flawed
+	return !s.canSettle || len(s.failed.reasons) == 0
 }
 
 func (s *survey) ask(ctx context.Context, src source) error {
@@ -104,7 +162,7 @@ func (s *survey) consider(next offer) {
 	case !s.best.exists():
 		better = true
 	case next.Minor != s.best.Minor:
-		better = avoidsBuild && !s.selector.insists() && supported(next.Version) == nil
+		better = avoidsBuild && !next.flawed && !s.selector.insists() && supported(next.Version) == nil
 	case next.flawed != s.best.flawed:
 		better = s.best.flawed
 	default:

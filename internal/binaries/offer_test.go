@@ -2,6 +2,7 @@ package binaries
 
 import (
 	"net/http"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -26,7 +27,9 @@ func TestTheChoiceOnEachPlatform(t *testing.T) {
 		name, platform, selector, want string
 		sources                        string
 		// hosted are the versions whose binaries the release host has, besides the official ones of the index.
-		hosted         string
+		hosted string
+		// begun is a version of which setup-envtest has fetched its three binaries.
+		begun          string
 		noConda, noKCM bool
 	}{
 		{name: "a download", platform: linux, selector: "1.34", want: "1.34.1"},
@@ -44,7 +47,13 @@ func TestTheChoiceOnEachPlatform(t *testing.T) {
 		{name: "a build", platform: windows, selector: "", want: "1.35.0"},
 		{name: "a team's mirror", platform: windows, selector: "", hosted: "1.34.1", want: "1.34.1"},
 		{name: "no unsupported minor", platform: windows, selector: "", hosted: "1.29.0", want: "1.35.0"},
+		{name: "no minor with the bug", platform: windows, selector: "", hosted: "1.32.0", want: "1.35.0"},
+		{name: "setup-envtest's and a download", platform: linux, selector: "1.34", begun: "1.34.0", hosted: "1.34.0", want: "1.34.0"},
+		{name: "conda's before setup-envtest's", platform: apple, selector: "1.34", begun: "1.34.1", want: "1.34.3"},
+		{name: "conda's before setup-envtest's", platform: apple, selector: "1.34.x!", begun: "1.34.9", want: "1.34.3"},
+		{name: "setup-envtest's and a build", platform: intelMac, selector: "1.34", begun: "1.34.0", want: "1.34.0"},
 
+		{name: "a fix before setup-envtest's", platform: intelMac, selector: "1.31", begun: "1.31.0", want: "1.31.14"},
 		{name: "the last patch", platform: linux, selector: "1.31", hosted: "1.31.8 1.31.14", want: "1.31.14"},
 		{name: "the last patch", platform: linuxArm, selector: "<1.33", hosted: "1.32.13", want: "1.32.13"},
 		{name: "a mirror's fixed patch", platform: linux, selector: "1.32", hosted: "1.32.3 1.32.4", want: "1.32.4"},
@@ -68,6 +77,9 @@ func TestTheChoiceOnEachPlatform(t *testing.T) {
 				for _, name := range Names() {
 					r.Put("/v"+version+"/bin/"+test.platform+"/"+fileName(name, platform)+".sha256", []byte("00"))
 				}
+			}
+			if test.begun != "" {
+				folder(t, filepath.Join(r.root, "k8s", test.begun+"-"+platform.OS+"-"+platform.Arch), test.begun, envtestNames()...)
 			}
 			fakeConda(t, inConda...)
 			t.Setenv("KCM_SOURCES", test.sources)
@@ -106,8 +118,6 @@ func TestAnInstalledPatchWithTheCacheBugGivesWayToAFixedOne(t *testing.T) {
 
 	r.Publish(t, "1.31.9", kit.Scripts("1.31.9"))
 	r.Break(".sha256", status(http.StatusBadGateway))
-	fakeModules(t, buildables)
-	t.Setenv("KCM_SOURCES", "release,build")
 	wantChosen("1.31", "1.31.0")
 
 	r.Break(".sha256", nil)
