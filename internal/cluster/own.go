@@ -2,12 +2,14 @@ package cluster
 
 import (
 	"context"
+	"fmt"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/kcmenv/envtest-kcm/internal/attach"
 	"github.com/kcmenv/envtest-kcm/internal/binaries"
 	"github.com/kcmenv/envtest-kcm/internal/controllers"
+	"github.com/kcmenv/envtest-kcm/internal/cure"
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/plane"
 )
@@ -43,6 +45,15 @@ func (s *ownStart) untilHealthy(steps ...step) step {
 	return func(ctx context.Context) error {
 		return s.plane.UntilHealthy(ctx, s.logger, func(ctx context.Context) error { return take(ctx, steps...) })
 	}
+}
+
+func (s *ownStart) awaitPaths(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, s.config.StartTimeout)
+	defer cancel()
+	if err := s.client.AwaitPaths(ctx); err != nil {
+		return fmt.Errorf("wait for the API server to set up its paths: %w; %s", err, cure.RaiseTimeout)
+	}
+	return nil
 }
 
 // warmCRDs has the API server set up each kind now, while it is idle, and not when the garbage collector asks.

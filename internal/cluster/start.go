@@ -32,7 +32,7 @@ func Start(ctx context.Context, cfg config.Config, p *plane.Plane) (*Cluster, er
 	steps := map[config.Mode][]step{
 		config.Own: {
 			readManifests(p), own.findBinaries, s.makeGuard, own.startPlane,
-			own.untilHealthy(own.connect, own.startParts, s.installCRDs(p), own.warmCRDs),
+			own.untilHealthy(own.connect, own.awaitPaths, own.startParts, s.installCRDs(p), own.warmCRDs),
 			s.installWebhooks(p), own.startControllers, own.offer,
 		},
 		config.Existing: {

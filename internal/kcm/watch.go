@@ -18,10 +18,11 @@ type crdObserver func(crd *apiextensionsv1.CustomResourceDefinition, gone bool)
 // every schema sent and decoded again, and those can take many megabytes.
 type crdWatch struct {
 	// listed is closed once the CRDs have been listed, or that has been refused.
-	listed  chan struct{}
-	refusal error
+	listed chan struct{}
 
 	mu sync.Mutex
+	// refusal is set if the latest list was refused.
+	refusal error
 	// present holds the CRDs without their schemas.
 	present  map[types.UID]*apiextensionsv1.CustomResourceDefinition
 	observer crdObserver
@@ -47,12 +48,13 @@ func (w *crdWatch) run(ctx context.Context, client *kube.Client, owner crdObserv
 		owner(&whole, gone)
 	}
 	kube.Follow(ctx, client.Extensions.ApiextensionsV1().CustomResourceDefinitions(), changed, func(err error) {
-		if err == nil || kube.Refused(err) {
-			once.Do(func() {
-				w.refusal = err
-				close(w.listed)
-			})
+		if err != nil && !kube.Refused(err) {
+			return
 		}
+		w.mu.Lock()
+		defer w.mu.Unlock()
+		w.refusal = err
+		once.Do(func() { close(w.listed) })
 	})
 }
 
@@ -75,11 +77,11 @@ func (w *crdWatch) subscribe(ctx context.Context, observer crdObserver) error {
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
+	w.mu.Lock()
+	defer w.mu.Unlock()
 	if w.refusal != nil {
 		return w.refusal
 	}
-	w.mu.Lock()
-	defer w.mu.Unlock()
 	w.observer = observer
 	for _, crd := range w.present {
 		observer(crd, false)

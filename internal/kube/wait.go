@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
 	metav1 "k8s.io/apimachinery/pkg/apis/meta/v1"
 )
 
@@ -77,6 +78,15 @@ func (c *Client) AwaitHealth(ctx context.Context) {
 			return
 		}
 	}
+}
+
+// AwaitPaths waits until a starting API server knows all its paths. Before that, it answers one that
+// it does not know with "retry in five seconds", and client-go obeys.
+func (c *Client) AwaitPaths(ctx context.Context) error {
+	return Poll(ctx, func() (bool, error) {
+		err := c.Discovery().RESTClient().Get().AbsPath("/apis/kcmenv.invalid/v1").MaxRetries(0).Do(ctx).Error()
+		return apierrors.IsNotFound(err), nil
+	})
 }
 
 // AwaitDefaultNamespace waits until a new API server can be used. Like envtest, it

@@ -14,6 +14,8 @@ import (
 	"sync/atomic"
 	"time"
 
+	apierrors "k8s.io/apimachinery/pkg/api/errors"
+
 	"github.com/kcmenv/envtest-kcm/internal/kube"
 	"github.com/kcmenv/envtest-kcm/internal/logging"
 )
@@ -83,7 +85,7 @@ func (h *headStart) ask(ctx context.Context) int {
 }
 
 // UntilHealthy calls work while the API server finishes starting, and returns once both are done.
-// If the server fails instead, the context of work ends, and FellOver is true from then on.
+// If the server fails instead, the context of work ends. After a failure, see FellOver.
 func (p *Plane) UntilHealthy(ctx context.Context, logger *logging.Logger, work func(context.Context) error) error {
 	if p.headStart == nil || p.headStart.health.Load() == nil {
 		return work(ctx)
@@ -104,12 +106,13 @@ func (p *Plane) UntilHealthy(ctx context.Context, logger *logging.Logger, work f
 	// The work slows the server down, so its time counts only from here.
 	timeout := p.env.ControlPlaneStartTimeout
 	defer time.AfterFunc(timeout, func() { giveUp(fmt.Errorf("the API server is not healthy after %s", timeout)) }).Stop()
-	healthErr := <-verdict
-	if healthErr != nil && ctx.Err() == nil {
+	err := cmp.Or(<-verdict, workErr)
+	// The work may have failed only because the server was slow to start. A bad CRD would fail again.
+	if err != nil && ctx.Err() == nil && !apierrors.IsInvalid(err) && !apierrors.IsBadRequest(err) {
 		p.fellOver = true
-		logger.Info(retrying, "reason", healthErr.Error())
+		logger.Info(retrying, "reason", err.Error())
 	}
-	return cmp.Or(healthErr, workErr)
+	return err
 }
 
 func (p *Plane) awaitHealth(ctx context.Context) error {
@@ -126,6 +129,6 @@ func (p *Plane) awaitHealth(ctx context.Context) error {
 	return nil
 }
 
-// FellOver reports whether the API server answered, but never became healthy. The next Plane then
-// takes no head start, so that envtest makes its usual attempts.
+// FellOver reports whether UntilHealthy has failed in a way that the head start may be to blame for.
+// The next Plane then takes none, and so starts as envtest does.
 func (p *Plane) FellOver() bool { return p.fellOver }

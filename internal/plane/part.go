@@ -130,7 +130,22 @@ func (l launch) isReady() bool {
 	return ready.Kind() != reflect.Bool || ready.Bool()
 }
 
-func (l launch) runs() bool { return l.isReady() && (l.wrapper == nil || !l.wrapper.Ended()) }
+func (l launch) runs() bool { return l.isReady() && !l.hasEnded() }
+
+func (l launch) hasEnded() bool {
+	if l.wrapper != nil {
+		return l.wrapper.Ended()
+	}
+	if !l.state.IsValid() {
+		return false
+	}
+	state, canTell := l.state.Interface().(interface{ Exited() (bool, error) })
+	if !canTell {
+		return false
+	}
+	exited, _ := state.Exited() // The error only says how.
+	return exited
+}
 
 func (p *part) runs() bool {
 	p.mu.Lock()
@@ -216,14 +231,12 @@ func (l launch) killUnwrapped() {
 		return
 	}
 	cmd, _ := field.Interface().(*exec.Cmd)
-	state, canWait := l.state.Interface().(interface{ Exited() (bool, error) })
-	if cmd == nil || cmd.Process == nil || cmd.Process.Kill() != nil || !canWait {
+	if cmd == nil || cmd.Process == nil || cmd.Process.Kill() != nil {
 		return
 	}
 	// Windows cannot remove the folders of a process that is still exiting.
 	_ = wait.PollUntilContextTimeout(context.Background(), healthPoll, exitPatience, true, func(context.Context) (bool, error) {
-		exited, _ := state.Exited() // The error only says that it was killed.
-		return exited, nil
+		return l.hasEnded(), nil
 	})
 }
 

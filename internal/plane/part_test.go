@@ -35,7 +35,11 @@ func TestAProcessThatEnvtestCannotSignalIsKilled(t *testing.T) {
 	defer etcd.Stop() //nolint:errcheck // It only cleans up after a failure.
 	p := part{owner: reflect.ValueOf(etcd), stop: func() error { return fmt.Errorf("unable to signal: %w", errors.ErrUnsupported) }}
 	p.launches = []launch{{state: p.state()}}
+	unwrapped := p.launches[0]
 	kit.Must(t, p.finish())
+	if unwrapped.runs() {
+		t.Error("the launch is thought to run")
+	}
 	if conn, err := net.Dial("tcp", etcd.URL.Host); err == nil {
 		conn.Close()
 		t.Error("etcd still listens")
