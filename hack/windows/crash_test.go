@@ -16,6 +16,7 @@ import (
 
 	"golang.org/x/sys/windows"
 
+	"github.com/kcmenv/envtest-kcm/internal/process"
 	kit "github.com/kcmenv/envtest-kcm/internal/testkit"
 	"github.com/kcmenv/envtest-kcm/kcmenv"
 )
@@ -52,6 +53,16 @@ func children(t *testing.T, parent int) map[uint32]string {
 	return names
 }
 
+// afterAnotherGuard returns the clusters' folders that remain once another environment has come and gone.
+func afterAnotherGuard(t *testing.T, tmp string) []string {
+	guard, err := process.NewGuard(tmp, "kcmenv-")
+	kit.Must(t, err)
+	kit.Must(t, guard.Close())
+	left, err := filepath.Glob(filepath.Join(tmp, "kcmenv-*"))
+	kit.Must(t, err)
+	return left
+}
+
 func TestNothingOutlivesTheTestProcess(t *testing.T) {
 	for _, ending := range []string{"stop", "panic", "kill"} {
 		t.Run(ending, func(t *testing.T) {
@@ -64,6 +75,9 @@ func TestNothingOutlivesTheTestProcess(t *testing.T) {
 			kit.Must(t, err)
 			kit.Must(t, test.Start())
 			kit.WantText(t, output.AwaitLine(t, "started: "), "<nil>")
+			if left := afterAnotherGuard(t, tmp); len(left) != 1 {
+				t.Errorf("a running cluster has the folders %q", left)
+			}
 
 			var names []string
 			handles := map[windows.Handle]string{}
@@ -97,6 +111,9 @@ func TestNothingOutlivesTheTestProcess(t *testing.T) {
 			}
 			if left, _ := filepath.Glob(filepath.Join(tmp, "*")); ending == "stop" && len(left) > 0 {
 				t.Errorf("Stop left %q:\n%s", left, &output)
+			}
+			if left := afterAnotherGuard(t, tmp); len(left) > 0 {
+				t.Errorf("the next start left %q", left)
 			}
 		})
 	}

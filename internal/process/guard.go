@@ -40,7 +40,7 @@ const UnguardedWarning = "running unguarded, so the control plane keeps running 
 
 // A Guard owns a temporary folder and the processes started through it. A small clean-up process
 // kills the processes and removes the folder when the Guard is closed, or when this process ends in any way.
-// On Windows, a job object kills the processes, and only Close removes the folder.
+// On Windows, a job object kills the processes, and the next Guard removes the folder of one that crashed.
 type Guard struct {
 	dir      string
 	shell    string
@@ -87,6 +87,7 @@ func newGuard(parent, pattern, shell string) (*Guard, error) {
 		g.unguarded = g.startCleaner()
 	} else {
 		g.job, g.unguarded = newJob()
+		sweepBeside(dir, pattern)
 	}
 	return g, nil
 }
