@@ -125,7 +125,7 @@ func attachedWithServerFlags(t *testing.T, host upped) {
 	env := &kcmenv.Environment{}
 	env.ControlPlane.GetAPIServer().Configure().Set("service-cluster-ip-range", serviceRange).Append("feature-gates", "APIResponseCompression=false", "Other=true")
 	c, logged := attachTo(t, host.config, env)
-	kit.WantText(t, logged.String(), "lacks flags that this suite sets", `"kcmenv up --apiserver-flag 'feature-gates=Other=true'"`)
+	kit.WantText(t, logged.String(), "lacks flags that this suite sets", `"kcmenv up --apiserver-flag 'feature-gates+=Other=true'"`)
 	service := &corev1.Service{}
 	kit.Must(t, c.Get(t.Context(), types.NamespacedName{Namespace: "default", Name: "kubernetes"}, service))
 	kit.WantText(t, service.Spec.ClusterIP, "10.77.0.1")

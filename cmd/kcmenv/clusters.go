@@ -37,7 +37,7 @@ func (f *clusterFlags) register(cmd *cobra.Command) {
 	set := cmd.Flags()
 	set.StringArrayVar(&f.names, "cluster", nil, "the `NAME` of a cluster and its context; repeat it for more, and the first is current")
 	set.StringArrayVar(&f.crds, "crds", nil, "the `PATH` of a file or folder of CRDs for every cluster; repeatable")
-	set.StringArrayVar(&f.serverFlags, "apiserver-flag", nil, "a flag for every API server, as `NAME=VALUE`, such as feature-gates=SomeGate=true; repeatable")
+	set.StringArrayVar(&f.serverFlags, "apiserver-flag", nil, "a flag for every API server, as `NAME=VALUE`, such as feature-gates=SomeGate=true; NAME+=VALUE adds to envtest's default; repeatable")
 	set.StringVar(&f.address, "bind-address", "", "the `IP` that the API servers listen on (default 127.0.0.1)")
 	set.StringVar(&f.kubeconfig, "kubeconfig", "", "the `FILE` to write the kubeconfig to (default: a temporary one)")
 }

@@ -30,6 +30,15 @@ func TestTypedFlagsKeepTheirValuesAndReplaceTheDefaults(t *testing.T) {
 	}
 }
 
+func TestWhatASuiteAppendsIsAppendedByTheCommand(t *testing.T) {
+	suite, command := envtest.EmptyArguments().Append("disable-admission-plugins", "Priority").Set("v", "2"), envtest.EmptyArguments()
+	err := SetTyped(command, Given{Configured: suite}.Typed())
+	defaults := map[string][]string{"disable-admission-plugins": {"ServiceAccount"}, "v": {"0"}}
+	if got, want := command.AsStrings(defaults), suite.AsStrings(defaults); err != nil || !slices.Equal(slices.Sorted(slices.Values(got)), slices.Sorted(slices.Values(want))) {
+		t.Errorf("got %q, %v; want %q", got, err, want)
+	}
+}
+
 func TestWhatIsNoFlagIsRefused(t *testing.T) {
 	for _, text := range []string{"", "--", "=true", "feature-gates A=true", "SomeGate=true"} {
 		if err := SetTyped(envtest.EmptyArguments(), []string{text}); err == nil || !strings.Contains(err.Error(), "NAME=VALUE") {
@@ -41,10 +50,10 @@ func TestWhatIsNoFlagIsRefused(t *testing.T) {
 func TestLacking(t *testing.T) {
 	suite := Given{
 		Configured: envtest.EmptyArguments().Append("feature-gates", "B=true, A=true", "A=true,C=true").Enable("profiling").Disable("v"),
-		Legacy:     []string{"--cert-dir={{ .CertDir }}", "--token-auth-file=tokens"},
+		Legacy:     []string{"--cert-dir={{ .CertDir }}", "--token-auth-file", "tokens"},
 	}
 	got := Lacking(suite.Typed(), []string{"feature-gates=A=true", "feature-gates=C=false,B=true", "profiling=true"})
-	if want := []string{"feature-gates=A=true,C=true", "token-auth-file=tokens"}; !slices.Equal(got, want) {
+	if want := []string{"feature-gates+=A=true,C=true", "token-auth-file=tokens"}; !slices.Equal(got, want) {
 		t.Errorf("got %q, want %q", got, want)
 	}
 }
