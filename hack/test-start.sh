@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Follows docs/start.md in a new kubebuilder project, with HEAD installed from a git URL and from
-# a module zip. The changes and the spec are read from that page. Needs zip.
+# Follows docs/start.md in a new kubebuilder project, with HEAD installed from a clone, from a git URL
+# and from a module zip. The changes and the spec are read from that page. Needs zip.
 # shellcheck source=hack/lib.sh
 . "$(dirname "$0")/lib.sh"
 unset KUBEBUILDER_ASSETS
@@ -28,16 +28,21 @@ change() {
   printf '%s\n' "$content" >"$1"
 }
 
-# Adds kcmenv at a version to a copy of the project, and runs its tests.
+# Adds kcmenv, from a folder or at a version, to a copy of the project, and runs its tests.
 follow() {
   cp -R "$work/shop" "$work/$1"
   cd "$work/$1"
-  go get "$module/kcmenv@$2"
   block 'kcmtest.Manager(GinkgoT()' | change internal/controller/suite_test.go
   block 'package controller' >internal/controller/settle_test.go
-  block 'ENVTEST ?=' | change Makefile
+  if [ -d "$2" ]; then
+    go mod edit -replace "$module=$2"
+    block 'ENVTEST ?=' | sed "\$s|.*|+\tgo -C $2 build -o \$(ENVTEST) ./cmd/kcmenv|" | change Makefile
+  else
+    go get "$module/kcmenv@$2"
+    block 'ENVTEST ?=' | change Makefile
+  fi
   go mod tidy
-  make test KCMENV_VERSION="$(go list -m -f '{{.Version}}' "$module")"
+  make test
   go test -count=1 ./internal/controller -v -ginkgo.focus 'come and go' | grep '1 Passed' || fail "the spec did not run"
 }
 
@@ -48,6 +53,10 @@ mkdir "$work/shop"
 cd "$work/shop"
 "$work/tools/kubebuilder" init --domain example.com --repo example.com/shop
 "$work/tools/kubebuilder" create api --group shop --version v1 --kind Cart --resource --controller --make=false
+
+step "from a clone"
+git clone -q "$root" "$work/checkout"
+(follow clone "$work/checkout")
 
 step "from a git URL"
 (
