@@ -87,14 +87,10 @@ func buildNotice(release Release, withKubernetes bool) string {
 	if !withKubernetes {
 		return fmt.Sprintf("compiling etcd for %s, which takes a minute or two", release.Platform)
 	}
-	notice := fmt.Sprintf(`compiling Kubernetes %s for %s from source.
+	return fmt.Sprintf(`compiling Kubernetes %s for %s from source.
   This can take over ten minutes, but the result is kept for later runs.
   To avoid it, remove build from KCM_SOURCES, and name a mirror in
   KCM_RELEASE_URL or store your own binaries with "kcmenv sideload".`, release.Version, release.Platform)
-	if _, inConda := condaSubdirs[release.Platform]; inConda && release.Platform == Native() {
-		notice += "\n  With micromamba on PATH, an inexact version may need no build."
-	}
-	return notice
 }
 
 func (s buildSource) build(ctx context.Context, job job, name, pkg string, module *throwaway) error {

@@ -168,9 +168,13 @@ func (s *survey) consider(next offer) {
 	default:
 		better = avoidsBuild
 	}
-	if better {
-		s.best = next
+	if !better {
+		return
 	}
+	if s.best.flawed && !next.flawed && next.compiled {
+		s.Status.Say(fmt.Sprintf("choosing %s, because %s", next, cachebug.Warning(s.best.String())))
+	}
+	s.best = next
 }
 
 // offered returns at least one matching version, newest first, or an error.

@@ -101,6 +101,9 @@ func TestTheChoiceOnEachPlatform(t *testing.T) {
 			if err != nil || got.String() != test.want {
 				t.Errorf("got %s, %v; want %s", got, err, test.want)
 			}
+			if test.name == "a build for a fix" {
+				kit.WantText(t, r.status.String(), "choosing "+test.want, "cache bug")
+			}
 		})
 	}
 }
