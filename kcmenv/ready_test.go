@@ -173,12 +173,15 @@ func TestWaitForReadyEndsAtAProgressDeadlineButNotAfterARollback(t *testing.T) {
 	env, c, ns := nodes.use(t)
 	web := kit.Deployment(ns, "web", 1)
 	web.Spec.ProgressDeadlineSeconds = ptr.To[int32](2)
-	kit.Must(t, errors.Join(env.SetPodState(t.Context(), kit.Namespace(ns), kcmenv.PodNoImage.ForImage("app:2")), env.WaitForReady(t.Context(), c.Add(web))))
-	for _, cure := range []func(){
+	kit.Must(t, env.WaitForReady(t.Context(), c.Add(web)))
+	for i, cure := range []func(){
 		func() { setImage(t, c, web, "app:1") },
 		func() { kit.Must(t, env.SetPodState(t.Context(), kit.Namespace(ns), kcmenv.PodReady)) },
 	} {
-		setImage(t, c, web, "app:2")
+		// Each round has a new image. On a return to an old ReplicaSet, Kubernetes 1.38 can miss the deadline.
+		bad := fmt.Sprint("app:", 2+i)
+		kit.Must(t, env.SetPodState(t.Context(), kit.Namespace(ns), kcmenv.PodNoImage.ForImage(bad)))
+		setImage(t, c, web, bad)
 		err := env.WaitForReady(t.Context(), web)
 		if kit.WantError(t, err, "has failed", "ProgressDeadlineExceeded", "ImagePullBackOff"); errors.Is(err, context.DeadlineExceeded) {
 			t.Errorf("it waited out its time: %v", err)
